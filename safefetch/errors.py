@@ -1,0 +1,128 @@
+"""The errors that safefetch raises, and which of them are worth another try.
+
+httpx.TransportError
+└── Blocked                  every refusal
+    └── BudgetExceeded       the hop, byte or time cap
+        └── DeadlineExceeded the time cap; also an httpx.TimeoutException
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from typing import Any, TypeVar
+
+import httpx
+
+ErrorT = TypeVar("ErrorT", bound=Exception)
+
+
+class Reason(StrEnum):
+    """Why a request was refused. The values are stable."""
+
+    INVALID_URL = "invalid_url"
+    SCHEME = "scheme_not_allowed"
+    PORT = "port_not_allowed"
+    HOST_DENIED = "host_denied"
+    HOST_NOT_ALLOWED = "host_not_allowed"
+    NETWORK_DENIED = "network_denied"
+    PRIVATE_ADDRESS = "private_address"
+    OWN_ADDRESS = "own_address"
+    METADATA_ADDRESS = "metadata_address"
+    INVALID_ADDRESS = "invalid_address"
+    UNSAFE_REQUEST = "unsafe_request"
+    BODY_REPLAY = "body_replay"
+    CONTENT_TYPE = "content_type"
+    TUNNEL_SERVER_NAME = "tunnel_server_name"
+    TOO_MANY_HOPS = "too_many_hops"
+    TOO_MANY_BYTES = "too_many_bytes"
+    TOO_MUCH_FRAMING = "too_much_framing"
+    DEADLINE = "deadline"
+
+
+class Blocked(httpx.TransportError):
+    """A refusal. The message is safe to show to whoever chose the URL; `address` is not."""
+
+    def __init__(
+        self,
+        message: str,
+        reason: str = "",
+        url: str | None = None,
+        host: str | None = None,
+        address: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.reason = str(reason)
+        self.url = url
+        self.host = host
+        self.address = address
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.reason, self.url, self.host, self.address)
+
+
+class BudgetExceeded(Blocked):
+    """The hop, byte or time cap was reached."""
+
+
+class DeadlineExceeded(BudgetExceeded, httpx.TimeoutException):
+    """`budget_seconds` ran out."""
+
+
+class PolicyError(ValueError):
+    """A policy, or the file that holds it, is not valid."""
+
+
+class MissingExtra(ImportError):
+    """An optional part of safefetch was used without its dependencies."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import inside the block into an error that names the extra to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtra(
+            f"this needs the '{extra}' extra of httpx-safefetch ({error.name} is missing): "
+            f"run pip install '.[{extra}]' in a checkout of the project",
+            name=error.name,
+        ) from error
+
+
+def failure(kind: type[ErrorT], message: str, *, permanent: bool = False) -> ErrorT:
+    """One of httpx's own errors, made to pickle without the request that it later gains."""
+    error = kind(message)
+    state = {"permanent": permanent}
+    # Set on the instance, since a subclass would not be the very type that httpx raises.
+    vars(error).update(state, __reduce_ex__=lambda _protocol: (kind, (message,), state))
+    return error
+
+
+# By name, so that httpx2's twins of these classes count without importing httpx2.
+_PASSING_FAULTS = {"TimeoutException", "NetworkError", "RemoteProtocolError", "ProxyError"}
+PASSING_STATUSES = frozenset({408, 425, 429, 500, 502, 503, 504})
+
+
+def is_retryable(error: BaseException) -> bool:
+    """Whether the same request might succeed later.
+
+    True for timeouts, network faults and the statuses that mean "not now". False for refusals,
+    bad certificates and undecodable bodies. An SDK's error is judged by the one that caused it.
+    """
+    seen: set[int] = set()
+    cause: BaseException | None = error
+    while cause is not None and id(cause) not in seen:
+        seen.add(id(cause))
+        kinds = {
+            kind.__name__
+            for kind in type(cause).__mro__
+            if kind.__module__.partition(".")[0] in ("httpx", "httpx2")
+        }
+        if "HTTPStatusError" in kinds:
+            return vars(cause)["response"].status_code in PASSING_STATUSES
+        if kinds:
+            return bool(kinds & _PASSING_FAULTS) and not getattr(cause, "permanent", False)
+        cause = cause.__cause__
+    return False

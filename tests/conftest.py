@@ -1,0 +1,61 @@
+import ipaddress
+import socket
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.origin import Origins
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+escapes = []
+
+
+def is_loopback(host):
+    host = host.decode() if isinstance(host, bytes) else host
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host in (None, "localhost")
+
+
+def stay_on_loopback(event, arguments):
+    if event in ("socket.connect", "socket.sendto"):
+        sock, address = arguments
+        if sock.family not in (socket.AF_INET, socket.AF_INET6):
+            return
+        host = address[0]
+    elif event == "socket.getaddrinfo":
+        host = arguments[0]
+    else:
+        return
+    if not is_loopback(host):
+        escapes.append(host)
+        raise RuntimeError(f"a test tried to reach {host!r}")
+
+
+sys.addaudithook(stay_on_loopback)
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_loopback():
+    """Fail the test even when the code under test swallowed the hook's error."""
+    yield
+    attempts = escapes[:]
+    escapes.clear()
+    assert not attempts
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def origins():
+    with Origins() as started:
+        yield started
