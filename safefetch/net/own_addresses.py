@@ -1,0 +1,85 @@
+"""Whether an address is this machine's, asked of the kernel's routes. No packet is sent."""
+
+from __future__ import annotations
+
+import errno
+import socket
+import struct
+import sys
+import threading
+
+from safefetch.net.workers import after_fork
+
+_RTM_NEWROUTE, _RTM_GETROUTE, _NLM_F_REQUEST, _RTA_DST = 24, 26, 1, 1
+_LOCAL_ROUTE_TYPES = (2, 4)  # RTN_LOCAL and RTN_ANYCAST
+_REQUEST = struct.Struct("=IHHII BB6xI HH")  # nlmsghdr, rtmsg and one rtattr
+_REPLY = struct.Struct("=4xH2xI4x 7xB")  # message type, sequence number and route type
+
+
+class _RouteSocket:
+    """Linux's own answer, which covers secondary addresses and whole local prefixes."""
+
+    def __init__(self) -> None:
+        self._socket: socket.socket | None = None
+        self._sequence = 0
+        self._lock = threading.Lock()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._close()
+
+    def is_local(self, family: int, packed: bytes) -> bool:
+        with self._lock:
+            try:
+                return self._ask(family, packed)
+            except BaseException:
+                self._close()  # its next reply might answer this question
+                raise
+
+    def _ask(self, family: int, packed: bytes) -> bool:
+        if self._socket is None:
+            self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
+        size = len(packed)
+        self._sequence = (self._sequence + 1) & 0xFFFF_FFFF
+        header = (_REQUEST.size + size, _RTM_GETROUTE, _NLM_F_REQUEST, self._sequence, 0)
+        self._socket.send(_REQUEST.pack(*header, family, size * 8, 0, 4 + size, _RTA_DST) + packed)
+        reply = self._socket.recv(1024)
+        kind, sequence, route_type = _REPLY.unpack_from(reply)
+        if sequence != self._sequence:
+            raise OSError(errno.EPROTO, "the reply is to another question")
+        if kind == _RTM_NEWROUTE:
+            return route_type in _LOCAL_ROUTE_TYPES
+        if -struct.unpack_from("=i", reply, 16)[0] in (errno.ENETUNREACH, errno.EHOSTUNREACH):
+            return False
+        raise OSError(errno.EPROTO, "the route was not given")
+
+    def _close(self) -> None:
+        sock, self._socket = self._socket, None
+        if sock is not None:
+            sock.close()
+
+
+_routes = _RouteSocket()
+after_fork(_routes.reset)
+
+
+def is_own(address: str) -> bool:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    packed = socket.inet_pton(family, address)
+    if sys.platform == "linux":
+        try:
+            return _routes.is_local(family, packed)
+        except OSError:
+            pass  # a seccomp filter or systemd unit may forbid netlink
+    return _is_its_own_source(family, address, packed)
+
+
+def _is_its_own_source(family: int, address: str, packed: bytes) -> bool:
+    """Connecting a UDP socket only picks a route, and a local address is reached from itself."""
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((address, 9))
+            return socket.inet_pton(family, probe.getsockname()[0].partition("%")[0]) == packed
+    except OSError as error:
+        # With no route it is not ours. With no descriptor to ask by, we cannot tell.
+        return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)

@@ -1,0 +1,1 @@
+"""Every decision, each written once. Nothing here touches the network."""

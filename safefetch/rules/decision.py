@@ -1,0 +1,55 @@
+"""What `on_decision` and the `safefetch` logger are told."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+from safefetch.errors import Blocked
+from safefetch.rules.url import Url, parse_url
+
+logger = logging.getLogger("safefetch")
+logger.addHandler(logging.NullHandler())
+
+
+class Decision(NamedTuple):
+    """One allow or refusal. It is meant for the operator: `address` may be internal."""
+
+    allowed: bool
+    reason: str  # "allowed", or a refusal's code
+    url: str | None  # the origin alone
+    host: str | None
+    port: int | None
+    address: str | None
+    message: str
+
+    @classmethod
+    def allow(cls, url: Url, address: str | None) -> Decision:
+        origin = url.origin
+        return cls(True, "allowed", origin, url.host, url.port, address, f"Allowed {origin}")
+
+    @classmethod
+    def refuse(cls, error: Blocked) -> Decision:
+        origin = error.url and "/".join(error.url.split("/", 3)[:3])
+        port = parse_url(origin).port if origin else None
+        return cls(False, error.reason, origin, error.host, port, error.address, str(error))
+
+
+OnDecision = Callable[[Decision], object]
+
+
+def report_allow(on_decision: OnDecision | None, url: Url, address: str | None) -> None:
+    if on_decision is not None or logger.isEnabledFor(logging.INFO):
+        _report(on_decision, logging.INFO, Decision.allow(url, address))
+
+
+def report_refusal(on_decision: OnDecision | None, error: Blocked) -> None:
+    _report(on_decision, logging.WARNING, Decision.refuse(error))
+
+
+def _report(on_decision: OnDecision | None, level: int, decision: Decision) -> None:
+    details = (decision.message, decision.reason, decision.address)
+    logger.log(level, "%s [reason=%s address=%s]", *details, extra={"decision": decision})
+    if on_decision is not None:
+        on_decision(decision)
