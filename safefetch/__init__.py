@@ -1,0 +1,41 @@
+"""Fetch URLs chosen by people and models you do not trust."""
+
+from safefetch.errors import (
+    Blocked,
+    BudgetExceeded,
+    DeadlineExceeded,
+    PolicyError,
+    Reason,
+    is_retryable,
+)
+from safefetch.fetch.batch import FetchResult
+from safefetch.fetch.check import Target, check_url, check_url_async
+from safefetch.fetch.fetcher import AsyncFetcher, Fetcher, safe_fetch, safe_fetch_async
+from safefetch.fetch.response import Response
+from safefetch.rules.decision import Decision
+from safefetch.rules.policy import Policy
+from safefetch.transport.for_httpx import AsyncClient, AsyncSafeTransport, Client, SafeTransport
+
+__all__ = [
+    "AsyncClient",
+    "AsyncFetcher",
+    "AsyncSafeTransport",
+    "Blocked",
+    "BudgetExceeded",
+    "Client",
+    "DeadlineExceeded",
+    "Decision",
+    "FetchResult",
+    "Fetcher",
+    "Policy",
+    "PolicyError",
+    "Reason",
+    "Response",
+    "SafeTransport",
+    "Target",
+    "check_url",
+    "check_url_async",
+    "is_retryable",
+    "safe_fetch",
+    "safe_fetch_async",
+]

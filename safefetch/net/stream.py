@@ -12,6 +12,7 @@ from safefetch.net.runtime import Runtime, TimeUp, is_ready
 
 # Just under the size at which malloc would map fresh pages for each read.
 READ_SIZE = 120 * 1024
+_READS_BETWEEN_CHECKPOINTS = 16
 
 
 class Stream(Protocol):
@@ -37,11 +38,17 @@ class SocketStream:
         self._is_waiting = False
         self._is_closed = False
         self._just_wrote = False
+        self._reads_since_wait = 0
 
     async def read(self, until: float) -> bytes:
         if self._just_wrote:  # the reply cannot be here yet
             self._just_wrote = False
             await self._wait(False, until)
+        elif (reads := self._reads_since_wait + 1) < _READS_BETWEEN_CHECKPOINTS:
+            self._reads_since_wait = reads
+        else:  # a fast sender must not keep the event loop to itself
+            self._reads_since_wait = 0
+            await self._runtime.checkpoint()
         while True:
             try:
                 return self.socket.recv(READ_SIZE)
@@ -77,7 +84,7 @@ class SocketStream:
             self.socket.shutdown(socket.SHUT_RDWR)
 
     async def _wait(self, writing: bool, until: float) -> None:
-        self._is_waiting = True
+        self._is_waiting, self._reads_since_wait = True, 0
         try:
             if not self._is_closed:
                 await self._runtime.wait((self.socket,), writing, until)

@@ -78,5 +78,5 @@ class Budget:
         return self.url.refusal(Reason.TOO_MANY_HOPS, why, kind=BudgetExceeded)
 
     def out_of_framing(self) -> Blocked:
-        why = f"it sent over {MAX_FRAMING_BYTES} bytes of headers, 1xx replies or chunk framing."
+        why = "its headers, 1xx replies or chunk framing are larger than any ordinary server's."
         return self.url.refusal(Reason.TOO_MUCH_FRAMING, why, kind=BudgetExceeded)

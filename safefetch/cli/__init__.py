@@ -1,0 +1,52 @@
+"""The `safefetch` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import httpx
+
+from safefetch.cli.exits import Exit, complain, exit_code_for
+
+COMMANDS = {
+    "get": "fetch a URL",
+    "check": "judge URLs without connecting",
+    "read": "turn a page into text for a model",
+    "mcp": "serve the reader to an MCP client over stdio",
+    "proxy": "run the egress proxy",
+    "run": "run a Python script in the sandbox",
+    "doctor": "report what this machine can enforce",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="safefetch",
+        description="Fetch URLs chosen by people and models you do not trust.",
+        epilog="exit codes: 1 HTTP or other failure, 2 usage, 3 refused, 4 budget, 5 network",
+    )
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        if arguments[:1] == [name]:  # the others are not even imported
+            command = import_module(f"safefetch.cli.{name}")
+            command.add_arguments(subparser)
+            subparser.set_defaults(run=command.run)
+    args = parser.parse_args(arguments)
+    try:
+        code = int(args.run(args))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return Exit.INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit would flush again
+        return Exit.FAILED
+    except (httpx.HTTPError, ImportError, ValueError, OSError) as error:
+        complain(str(error))
+        return exit_code_for(error)
+    return code

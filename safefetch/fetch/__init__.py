@@ -1,0 +1,1 @@
+"""`safe_fetch`, `Fetcher` and `check_url`."""

@@ -1,0 +1,133 @@
+"""`fetch_all`: many URLs at bounded concurrency, overall and for each host."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, deque
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from math import inf
+from typing import Any, NamedTuple
+
+import httpx
+
+from safefetch.errors import Blocked
+from safefetch.fetch.options import UrlLike
+from safefetch.fetch.request import read_url
+from safefetch.fetch.response import Response
+from safefetch.net.runtime import Runtime, Signal
+
+DEFAULT_CONCURRENCY = 20
+DEFAULT_PER_HOST = 6
+# How many URLs to read ahead, for each unit of concurrency, in search of a host with room.
+_LOOKAHEAD = 4
+_END: Any = object()
+
+
+class FetchResult(NamedTuple):
+    """Exactly one of `response` and `error` is set."""
+
+    url: UrlLike  # as it was given
+    response: Response | None
+    error: httpx.RequestError | None
+
+
+class _Job:
+    def __init__(self, url: UrlLike) -> None:
+        self.url, self.host = url, ""
+        with suppress(Blocked):  # its fetch will say what is wrong with it
+            self.host = read_url(url).name
+        self.outcome: Response | BaseException | None = None
+
+
+class Batch:
+    """Starts fetches only while results are being taken, so nothing piles up."""
+
+    def __init__(
+        self,
+        urls: Iterable[UrlLike] | AsyncIterable[UrlLike],
+        fetch: Callable[[UrlLike, Runtime], Awaitable[Response]],
+        concurrency: int,
+        per_host: int | None,
+    ) -> None:
+        if isinstance(urls, str | bytes):
+            raise TypeError("fetch_all takes a collection of URLs, not one URL")
+        if concurrency < 1 or (per_host is not None and per_host < 1):
+            raise ValueError("concurrency and per_host must be 1 or more")
+        self._source: Any = iter(urls) if isinstance(urls, Iterable) else aiter(urls)
+        self._fetch = fetch
+        self._concurrency, self._per_host = concurrency, per_host or concurrency
+        self._cancellers: dict[_Job, Callable[[], object]] = {}
+        self._running_by_host: Counter[str] = Counter()
+        self._held_by_host: dict[str, deque[_Job]] = {}
+        self._held = 0
+        # Only these are touched from the fetches' own threads.
+        self._finished: deque[_Job] = deque()
+        self._waiter: Signal | None = None
+        self._lock = threading.Lock()
+
+    async def next(self, runtime: Runtime) -> FetchResult | None:
+        await self._fill(runtime)
+        if not self._cancellers:
+            return None
+        job = await self._next_finished(runtime)
+        del self._cancellers[job]
+        self._running_by_host[job.host] -= 1
+        if held := self._held_by_host.get(job.host):
+            self._held -= 1
+            self._start(held.popleft(), runtime)
+        elif not self._running_by_host[job.host]:
+            del self._running_by_host[job.host]
+            self._held_by_host.pop(job.host, None)
+        if isinstance(job.outcome, Response):
+            return FetchResult(job.url, job.outcome, None)
+        if isinstance(job.outcome, httpx.RequestError):
+            return FetchResult(job.url, None, job.outcome)
+        raise job.outcome or RuntimeError("a fetch was cancelled from outside its batch")
+
+    def cancel(self) -> None:
+        for cancel in self._cancellers.values():
+            cancel()
+
+    async def _fill(self, runtime: Runtime) -> None:
+        while (
+            self._source is not None
+            and len(self._cancellers) < self._concurrency
+            and self._held < _LOOKAHEAD * self._concurrency
+        ):
+            source = self._source
+            url = next(source, _END) if hasattr(source, "__next__") else await anext(source, _END)
+            if url is _END:
+                self._source = None
+            elif self._running_by_host[(job := _Job(url)).host] < self._per_host:
+                self._start(job, runtime)
+            else:
+                self._held_by_host.setdefault(job.host, deque()).append(job)
+                self._held += 1
+
+    def _start(self, job: _Job, runtime: Runtime) -> None:
+        self._running_by_host[job.host] += 1
+        self._cancellers[job] = runtime.spawn(partial(self._run, job, runtime))
+
+    async def _run(self, job: _Job, runtime: Runtime) -> None:
+        try:
+            job.outcome = await self._fetch(job.url, runtime)
+        except Exception as error:
+            job.outcome = error
+        finally:
+            with self._lock:
+                self._finished.append(job)
+                waiter, self._waiter = self._waiter, None
+            if waiter is not None:
+                waiter.set()
+
+    async def _next_finished(self, runtime: Runtime) -> _Job:
+        while not self._finished:
+            signal = runtime.signal()
+            with self._lock:
+                if self._finished:
+                    break
+                self._waiter = signal
+            await signal.wait(inf)
+        return self._finished.popleft()

@@ -1,0 +1,106 @@
+"""An httpcore connection behind one set of coroutines, whether it is sync or async."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+import h11
+import httpcore
+import httpx
+
+from safefetch.errors import failure
+from safefetch.net.backend import AsyncGuardedBackend, GuardedBackend
+from safefetch.net.route import Route
+from safefetch.net.runtime import Runtime
+from safefetch.net.wire import Wire
+from safefetch.rules.chain import Request
+from safefetch.rules.text import printable
+from safefetch.rules.url import Url
+
+_PROTOCOL_ERRORS = (httpcore.RemoteProtocolError, httpcore.LocalProtocolError, h11.ProtocolError)
+_HEAD_TOO_LARGE = 431
+
+
+class Connection:
+    def __init__(self, route: Route, url: Url, runtime: Runtime) -> None:
+        self.wire = Wire(route, url, runtime)
+        self._is_async = runtime.is_async
+        self._origin = origin = httpcore.Origin(url.scheme.encode(), url.name.encode(), url.port)
+        self._core: Any
+        if runtime.is_async:
+            backend = AsyncGuardedBackend(self.wire)
+            self._core = httpcore.AsyncHTTPConnection(
+                origin, route.ssl_context, network_backend=backend
+            )
+        else:
+            self._core = httpcore.HTTPConnection(
+                origin, route.ssl_context, network_backend=GuardedBackend(self.wire)
+            )
+
+    async def send(
+        self, request: Request, target: str, extensions: Mapping[str, Any]
+    ) -> httpcore.Response:
+        origin = self._origin
+        url = httpcore.URL(
+            scheme=origin.scheme, host=origin.host, port=origin.port, target=target.encode()
+        )
+        core_request = httpcore.Request(
+            request.method.encode(),
+            url,
+            headers=request.headers,
+            content=request.body,
+            extensions=dict(extensions),
+        )
+        try:
+            if self._is_async:
+                response = await self._core.handle_async_request(core_request)
+            else:
+                response = self._core.handle_request(core_request)
+        except _PROTOCOL_ERRORS as error:
+            raise self._protocol_error(error) from None
+        self._body: Any = response.stream
+        self._chunks: Any = aiter(self._body) if self._is_async else iter(self._body)
+        return cast(httpcore.Response, response)
+
+    async def next_chunk(self) -> bytes | None:
+        """A piece of the body as received, or None at its end."""
+        chunk: bytes | None
+        try:
+            chunk = await anext(self._chunks, None) if self._is_async else next(self._chunks, None)
+        except _PROTOCOL_ERRORS as error:
+            raise self._protocol_error(error) from None
+        if chunk is not None:
+            self.wire.count_body(len(chunk))
+        return chunk
+
+    async def end_response(self) -> bool:
+        """Call when the body has been read. Returns whether another request may follow."""
+        body, self._body, self._chunks = self._body, None, None
+        if self.wire.stream is None:  # a mock answered
+            return False
+        if self._is_async:
+            await body.aclose()
+        else:
+            body.close()
+        return bool(self._core.is_idle()) and self.wire.ended_cleanly
+
+    def is_stale(self) -> bool:
+        """An idle connection with anything to read has been closed, or has spoken out of turn."""
+        return bool(self.wire.extra_info("is_readable"))
+
+    def close(self) -> None:
+        self.wire.close()
+
+    def _protocol_error(self, error: Exception) -> httpx.TransportError:
+        shown = self.wire.url.shown
+        if not isinstance(error, httpcore.RemoteProtocolError):
+            # h11 quotes the header at fault, whose value may be a secret.
+            what = str(error).partition(" b'")[0].partition(' b"')[0]
+            return failure(httpx.LocalProtocolError, f"Bad request to {shown}: {printable(what)}")
+        if error.args and getattr(error.args[0], "error_status_hint", None) == _HEAD_TOO_LARGE:
+            return self.wire.budget.out_of_framing()
+        # It quotes the server's bytes too, and they are no text for a model to read.
+        what = str(error).partition("bytearray(")[0].partition(" b'")[0].partition(' b"')[0]
+        message = f"Bad response from {shown}: {printable(what.rstrip(': '), limit=200)}"
+        return failure(httpx.RemoteProtocolError, message)

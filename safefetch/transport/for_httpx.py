@@ -1,0 +1,45 @@
+"""The four public classes, for httpx."""
+
+from __future__ import annotations
+
+import httpx
+
+from safefetch.fetch.response import AsyncBody, SyncBody
+from safefetch.transport.base import (
+    AsyncTransport,
+    Family,
+    GuardedClient,
+    SyncTransport,
+    WebCharsets,
+)
+
+
+class Response(WebCharsets, httpx.Response):
+    pass
+
+
+_FAMILY = Family(httpx.ByteStream, Response, SyncBody, AsyncBody, lambda error: error)
+
+
+class SafeTransport(SyncTransport, httpx.BaseTransport):
+    """Guards an `httpx.Client` that is given no `proxy=` or `mounts=` of its own."""
+
+    _family = _FAMILY
+
+
+class AsyncSafeTransport(AsyncTransport, httpx.AsyncBaseTransport):
+    """Guards an `httpx.AsyncClient` that is given no `proxy=` or `mounts=` of its own."""
+
+    _family = _FAMILY
+
+
+class Client(GuardedClient, httpx.Client):
+    """An `httpx.Client` on a `SafeTransport`. It takes the options of both."""
+
+    _transport_class = SafeTransport
+
+
+class AsyncClient(GuardedClient, httpx.AsyncClient):
+    """An `httpx.AsyncClient` on an `AsyncSafeTransport`. It takes the options of both."""
+
+    _transport_class = AsyncSafeTransport
