@@ -41,14 +41,14 @@ OnDecision = Callable[[Decision], object]
 
 def report_allow(on_decision: OnDecision | None, url: Url, address: str | None) -> None:
     if on_decision is not None or logger.isEnabledFor(logging.INFO):
-        _report(on_decision, logging.INFO, Decision.allow(url, address))
+        report(on_decision, logging.INFO, Decision.allow(url, address))
 
 
 def report_refusal(on_decision: OnDecision | None, error: Blocked) -> None:
-    _report(on_decision, logging.WARNING, Decision.refuse(error))
+    report(on_decision, logging.WARNING, Decision.refuse(error))
 
 
-def _report(on_decision: OnDecision | None, level: int, decision: Decision) -> None:
+def report(on_decision: OnDecision | None, level: int, decision: Decision) -> None:
     details = (decision.message, decision.reason, decision.address)
     logger.log(level, "%s [reason=%s address=%s]", *details, extra={"decision": decision})
     if on_decision is not None:
