@@ -1,0 +1,104 @@
+"""What the connections of one proxy share: its settings, its counts and its one timer."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Coroutine
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from safefetch.proxy.gate import Gates
+from safefetch.proxy.journal import Journal
+from safefetch.proxy.limits import Limits
+
+if TYPE_CHECKING:
+    from safefetch.proxy.connection import Connection
+
+
+class Hub:
+    def __init__(self, gates: Gates, limits: Limits, journal: Journal) -> None:
+        self.gates, self.limits, self.journal = gates, limits, journal
+        self.connections: dict[Connection, str | None] = {}  # to the client it counts against
+        self.tasks: set[asyncio.Task[None]] = set()
+        self.bytes_up = self.bytes_down = self.accepted = 0
+        self.is_draining = self.is_closed = False
+        self.emptied = asyncio.Event()
+        self.emptied.set()
+        self._per_client: Counter[str] = Counter()
+        # Those that have sent no request yet, or are only lingering: the first to make room.
+        self._spare: dict[Connection, None] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def admit(self, connection: Connection) -> bool:
+        if self.is_closed:
+            return False
+        if len(self.connections) >= self.limits.max_connections:
+            if not self._spare:
+                return False
+            oldest = next(iter(self._spare))
+            oldest.turn_away()
+            self.release(oldest)
+        self.accepted += 1
+        self.connections[connection] = self._spare[connection] = None
+        self.emptied.clear()
+        if self._timer is None:
+            self._schedule()
+        return True
+
+    def assign(self, connection: Connection, client: str) -> bool:
+        """Count a connection against a client, if the client has room for it."""
+        if self.connections[connection] == client:
+            return True
+        if self._per_client[client] >= self.limits.max_connections_per_client:
+            return False
+        self._unassign(connection)
+        self.connections[connection] = client
+        self._per_client[client] += 1
+        return True
+
+    def mark_spare(self, connection: Connection) -> None:
+        if connection in self.connections:
+            self._unassign(connection)
+            self.connections[connection] = self._spare[connection] = None
+
+    def release(self, connection: Connection) -> None:
+        if connection in self.connections:
+            self._unassign(connection)
+            del self.connections[connection]
+            if not self.connections:
+                self.emptied.set()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+        return task
+
+    def close(self) -> None:
+        self.is_closed = True
+        if self._timer is not None:
+            self._timer.cancel()
+        for connection in list(self.connections):
+            connection.abort()
+
+    def _unassign(self, connection: Connection) -> None:
+        client = self.connections[connection]
+        if client is None:
+            del self._spare[connection]
+        elif self._per_client[client] > 1:
+            self._per_client[client] -= 1
+        else:
+            del self._per_client[client]
+
+    def _schedule(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(self.limits.tick_seconds, self._tick)
+
+    def _tick(self) -> None:
+        # One sweep costs less than a timer that moves with every read.
+        self._timer = None
+        if self.connections:
+            self._schedule()
+        now = monotonic()
+        for connection in list(self.connections):
+            connection.check_time(now)

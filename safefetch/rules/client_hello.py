@@ -1,0 +1,82 @@
+"""The server name in the first bytes of a tunnel (RFC 8446 section 4.1.2, RFC 6066 section 3)."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+MAX_HELLO_BYTES = 32 * 1024
+_MAX_RECORDS = 64
+_CLIENT_HELLO, _SERVER_NAME, _HOST_NAME = 1, 0, 0
+_NAME = re.compile(rb"[A-Za-z0-9._-]{1,254}")
+
+
+class Hello(NamedTuple):
+    is_tls: bool
+    server_name: str | None = None
+    is_malformed: bool = False
+
+
+NOT_TLS = Hello(False)
+MALFORMED = Hello(True, is_malformed=True)
+
+
+def read_hello(data: bytes) -> Hello | None:
+    """What a tunnel's first bytes are, or None if more are needed. Never raises."""
+    if data[:2] != b"\x16\x03"[: len(data)]:
+        return NOT_TLS
+    try:
+        message = _first_message(data)
+        return None if message is None else Hello(True, _server_name(message))
+    except (ValueError, IndexError):
+        return MALFORMED
+
+
+def _first_message(data: bytes) -> bytes | None:
+    """The ClientHello, which may be split over several records."""
+    message, at = b"", 0
+    for _ in range(_MAX_RECORDS):
+        end = at + 5 + int.from_bytes(data[at + 3 : at + 5])
+        if end > MAX_HELLO_BYTES or data[at : at + 1] not in (b"", b"\x16"):
+            break
+        if end > len(data):
+            return None
+        message += data[at + 5 : end]
+        at = end
+        size = 4 + int.from_bytes(message[1:4])
+        if len(message) >= size:
+            if message[0] != _CLIENT_HELLO or len(message) > size:
+                break
+            return message
+    raise ValueError
+
+
+def _server_name(message: bytes) -> str | None:
+    at = 38  # past the type, the length, the version and the random bytes
+    at += 1 + message[at]  # the session id
+    at += 2 + (message[at] << 8 | message[at + 1])  # the cipher suites
+    at += 1 + message[at]  # the compression methods
+    end = len(message)
+    if at == end:
+        return None
+    if at + 2 + (message[at] << 8 | message[at + 1]) != end:
+        raise ValueError
+    at += 2
+    names = []
+    while at < end:
+        after = at + 4 + (message[at + 2] << 8 | message[at + 3])
+        if message[at] == message[at + 1] == _SERVER_NAME:
+            names.append(_only_name(message[at + 4 : after]))
+        at = after
+    # Given two names, the server might pick the one that was not judged.
+    if at != end or len(names) > 1:
+        raise ValueError
+    return names[0] if names else None
+
+
+def _only_name(extension: bytes) -> str:
+    name = extension[5:]
+    prefix = (len(name) + 3).to_bytes(2) + bytes([_HOST_NAME]) + len(name).to_bytes(2)
+    if extension[:5] != prefix or not _NAME.fullmatch(name):
+        raise ValueError
+    return name.decode().lower()
