@@ -33,6 +33,10 @@ def add_policy_options(parser: argparse.ArgumentParser) -> None:
 
 def policy_from(args: argparse.Namespace) -> Policy:
     policy = Policy() if args.policy is None else Policy.from_file(args.policy)
+    return with_policy_flags(policy, args)
+
+
+def with_policy_flags(policy: Policy, args: argparse.Namespace) -> Policy:
     changes: dict[str, Any] = {}
     for field in _POLICY_FLAGS:
         if given := getattr(args, field):
@@ -58,6 +62,10 @@ def add_fetch_options(parser: argparse.ArgumentParser) -> None:
             metavar="N",
             help=f"{summary} (default: %(default)s)",
         )
+    add_upstream_options(parser)
+
+
+def add_upstream_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("upstream proxy")
     group.add_argument("--proxy", metavar="URL", help="connect through this proxy")
     group.add_argument(
