@@ -28,8 +28,8 @@ class Client:
     def __post_init__(self) -> None:
         if not _CLIENT_NAME.fullmatch(self.name):
             raise PolicyError("a client's name is 1 to 64 letters, digits, '.', '_' or '-'")
-        if not self.secret:
-            raise PolicyError("a client's secret may not be empty")
+        if not (self.secret and self.secret.isprintable()):
+            raise PolicyError("a client's secret must be printable text, and not empty")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,10 @@ class Access:
     def __post_init__(self) -> None:
         if len({client.name for client in self.clients}) < len(self.clients):
             raise PolicyError("two clients have the same name")
-        parse_upstream(self.proxy, self.proxy_resolves)
+        try:
+            parse_upstream(self.proxy, self.proxy_resolves)
+        except ValueError as error:
+            raise PolicyError(str(error)) from None
 
     def check_listener(self, listener: socket.socket) -> None:
         if self.clients or self.open_relay:

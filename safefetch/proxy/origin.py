@@ -92,7 +92,8 @@ class Origin(asyncio.Protocol):
             sock, far_end = socket.socketpair()
             far_end.setblocking(False)
             self.bridge = loop.create_task(_bridge(stream, far_end))
-            self.bridge.add_done_callback(lambda _: (stream.close(), far_end.close()))
+            self.bridge.add_done_callback(lambda _: stream.close())
+            self.bridge.add_done_callback(lambda _: far_end.close())
         try:
             await loop.create_connection(lambda: self, sock=sock)
         except BaseException:
