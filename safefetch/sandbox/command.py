@@ -1,0 +1,165 @@
+"""The command that starts a sandbox: join the cgroup, stop being root, then bubblewrap."""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import marshal
+import os
+import random
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from safefetch.sandbox import seccomp, view
+from safefetch.sandbox.descriptors import Descriptors
+from safefetch.sandbox.errors import SandboxUnavailable
+from safefetch.sandbox.files import WORKING_DIRECTORY
+from safefetch.sandbox.quotas import Quotas
+from safefetch.sandbox.view import Mount
+
+SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
+INSTALL_BUBBLEWRAP = "install bubblewrap 0.8 or later (apt install bubblewrap, or with dnf)"
+
+_UID_MAP = Path("/proc/self/uid_map")
+# No account or container is given ids from these. A container maps only the second.
+_UNUSED_IDS = (range(0x7000_0000, 0x7FFE_0000), range(65_520, 65_534))
+_JOIN = 'while [ "$1" != -- ]; do echo 0 >"$1" || exit; shift; done; shift; exec "$@"'
+_ISOLATE = (
+    "--unshare-user --unshare-net --unshare-pid --unshare-ipc --unshare-uts --unshare-cgroup "
+    "--disable-userns --uid 1000 --gid 1000 --cap-drop ALL --hostname sandbox "
+    "--new-session --as-pid-1 --clearenv"
+)
+_KEEP_ONLY_SETUID = "--cap-drop ALL --cap-add CAP_SETUID --cap-add CAP_SETGID"
+_MADE_UP_FILES = {
+    "/etc/passwd": "sandbox:x:1000:1000::/tmp/home:/bin/sh\n",
+    "/etc/group": "sandbox:x:1000:\n",
+    "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
+}
+_LINKS = {
+    "/dev/shm": "/tmp/shm",  # one file system for everything writable, so one disk quota
+    "/dev/fd": "/proc/self/fd",
+    "/dev/stdin": "/proc/self/fd/0",
+    "/dev/stdout": "/proc/self/fd/1",
+    "/dev/stderr": "/proc/self/fd/2",
+}
+_HOST_SECRETS = ("/proc/cmdline", "/proc/keys")
+_LOADER = """\
+import marshal
+with open({}, 'rb') as file: code, arguments = marshal.loads(file.read())
+exec(code)
+main(*arguments)"""
+
+
+def find_program(name: str, fix: str) -> str:
+    folders = [folder for folder in os.get_exec_path() if os.path.isabs(folder)]
+    if path := shutil.which(name, path=os.pathsep.join([*folders, SYSTEM_PATH])):
+        return os.path.realpath(path)
+    raise SandboxUnavailable(f"{name} was not found: {fix}")
+
+
+def unprivileged_id() -> int | None:
+    """The host's user and group for a sandbox that root starts; None for any other caller.
+
+    Each gets its own, since the kernel counts some resources, such as pipe buffers, by user.
+    """
+    if 0 not in os.getresuid():
+        return None
+    rows = [map(int, line.split()) for line in _UID_MAP.read_text().splitlines()]
+    mapped = [range(first, first + count) for first, _, count in rows]
+    for unused in _UNUSED_IDS:
+        if any(unused[0] in ids and unused[-1] in ids for ids in mapped):
+            return random.SystemRandom().choice(unused)
+    raise SandboxUnavailable(
+        "the caller is root in a user namespace that has no other user to switch to: "
+        "map 65,536 ids into it, or run as an ordinary user"
+    )
+
+
+@functools.cache
+def _bootstrap_code() -> object:
+    path = str(Path(__file__).with_name("bootstrap.py"))
+    return importlib.machinery.SourceFileLoader("bootstrap", path).get_code("bootstrap")
+
+
+def python(lent: Descriptors, *arguments: object) -> list[str]:
+    """Runs `bootstrap.main(*arguments)`. This interpreter compiled it, so that one need not."""
+    payload: Any = (_bootstrap_code(), arguments)
+    return [view.interpreter(), "-c", _LOADER.format(lent.holding(marshal.dumps(payload)))]
+
+
+def _environment(chosen: Mapping[str, str]) -> dict[str, str]:
+    return {
+        "PATH": f"{os.path.dirname(view.interpreter())}:{SYSTEM_PATH}",
+        "HOME": "/tmp/home",
+        "USER": "sandbox",
+        "LANG": "C.UTF-8",
+        "PYTHONUNBUFFERED": "1",  # so that the output of a cell that is killed has left it
+        "PYTHONDONTWRITEBYTECODE": "1",
+        # Idle numeric threads spin, which would spend the CPU quota.
+        **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
+        **view.package_variables(),
+        **chosen,
+    }
+
+
+def _own_files(lent: Descriptors, quotas: Quotas) -> list[Mount]:
+    # Pools start a worker for each core that they see, which must fit in the process quota.
+    cores = max(1, min(len(os.sched_getaffinity(0)), quotas.processes // 8))
+    files = {**_MADE_UP_FILES, "/sys/devices/system/cpu/online": f"0-{cores - 1}\n"}
+    return [
+        *(Mount("--file", str(lent.holding(text.encode())), path) for path, text in files.items()),
+        *(Mount("--symlink", target, path) for path, target in _LINKS.items()),
+    ]
+
+
+def _own_proc() -> list[str]:
+    masks = [Mount("--dev-bind", "/dev/null", path) for path in _HOST_SECRETS]
+    return ["--proc", "/proc", *view.arguments(m for m in masks if os.path.exists(m.path))]
+
+
+def _packed(lent: Descriptors, options: list[str]) -> list[str]:
+    """Options go through a descriptor, since anyone on the host can read a command line."""
+    return ["--args", str(lent.holding(b"".join(os.fsencode(o) + b"\0" for o in options)))]
+
+
+def sandboxed(
+    lent: Descriptors,
+    *,
+    user: int | None,
+    quotas: Quotas,
+    env: Mapping[str, str],
+    read_only: Sequence[str],
+) -> list[str]:
+    """What goes before a command to isolate it. The descriptors that it names are in `lent`."""
+    bwrap = find_program("bwrap", INSTALL_BUBBLEWRAP)
+    tools = []
+    if user is not None:
+        setpriv = find_program("setpriv", "install util-linux, or run as an ordinary user")
+        tools = [setpriv, bwrap, os.path.normpath(f"{bwrap}/../../lib")]
+    mounts = [*_own_files(lent, quotas), *view.mounts([*read_only, *tools])]
+    # Mounted before the rest, since the interpreter may be under /tmp.
+    scratch = ["--perms", "1777", "--size", str(quotas.disk_bytes), "--tmpfs", "/tmp"]
+    layout = [*scratch, *view.arguments(mounts)]
+
+    stop_being_root = []
+    if user is not None:
+        # bubblewrap's --uid only relabels root, and a real user may not get past a private home
+        # to the interpreter. So root lays the files out, and the user is then isolated in them.
+        first = [*_KEEP_ONLY_SETUID.split(), *layout, "--bind", "/proc", "/proc"]
+        switch = [f"--reuid={user}", f"--regid={user}", "--clear-groups", "--inh-caps=-all"]
+        stop_being_root = [bwrap, *_packed(lent, [*first, "--remount-ro", "/"]), setpriv, *switch]
+        layout = view.arguments(view.again(mounts))
+
+    options = [*_ISOLATE.split(), "--seccomp", str(lent.holding(seccomp.program()))]
+    options += [*layout, *_own_proc(), "--remount-ro", "/"]
+    options += ["--dir", WORKING_DIRECTORY, "--chdir", WORKING_DIRECTORY]
+    for name, value in _environment(env).items():
+        options += ["--setenv", name, value]
+    return [*stop_being_root, bwrap, *_packed(lent, options)]
+
+
+def joining(membership_files: Sequence[str]) -> list[str]:
+    """What goes before a command so that it is in the cgroup from its first instruction."""
+    return ["/bin/sh", "-c", _JOIN, "safefetch-sandbox", *membership_files, "--"]

@@ -1,0 +1,75 @@
+"""A sandbox's own proxy. It accepts inside the sandbox's network and connects from ours."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import threading
+from concurrent.futures import Future
+
+from safefetch import Decision, Policy
+from safefetch.proxy import Access, Limits, Proxy
+from safefetch.sandbox.settings import Settings
+from safefetch.sandbox.traffic import Traffic
+
+PORT = 3128
+ENVIRONMENT = dict.fromkeys(
+    ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), f"http://127.0.0.1:{PORT}"
+)
+# The proxy's connections are the application's descriptors and memory, outside the cgroup.
+DEFAULT_LIMITS = Limits(max_connections=128, max_total_bytes=1 << 30)
+_STOP_SECONDS = 10
+
+
+class Egress:
+    """It has a thread of its own, so that it serves whatever the application is doing."""
+
+    def __init__(self, policy: Policy, settings: Settings) -> None:
+        access = Access(policy, proxy=settings.proxy, proxy_resolves=settings.proxy_resolves)
+        limits = settings.proxy_limits or DEFAULT_LIMITS
+        self._proxy = Proxy(access, settings.resolver, self._record, limits)
+        self._on_decision = settings.on_decision
+        self._traffic = Traffic()
+        self._traffic_lock = threading.Lock()
+        self._started: Future[None] = Future()
+        self._stop: Future[None] = Future()
+        self._thread: threading.Thread | None = None
+
+    def start(self, listener: socket.socket) -> None:
+        thread = threading.Thread(
+            target=self._run, args=[listener], name="safefetch-egress", daemon=True
+        )
+        thread.start()
+        self._thread = thread
+        self._started.result()
+
+    def take_traffic(self) -> Traffic:
+        """What was decided since the last call."""
+        with self._traffic_lock:
+            taken, self._traffic = self._traffic, Traffic()
+        return taken
+
+    def close(self) -> None:
+        self._stop.set_result(None)
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join(_STOP_SECONDS)
+
+    def _run(self, listener: socket.socket) -> None:
+        try:
+            asyncio.run(self._serve(listener))
+        except BaseException as error:
+            if self._started.done():
+                raise
+            self._started.set_exception(error)
+
+    async def _serve(self, listener: socket.socket) -> None:
+        await self._proxy.start(listener)
+        self._started.set_result(None)
+        await asyncio.wrap_future(self._stop)
+        await self._proxy.aclose()
+
+    def _record(self, decision: Decision) -> None:
+        with self._traffic_lock:
+            self._traffic.add(decision)
+        if self._on_decision is not None:
+            self._on_decision(decision)

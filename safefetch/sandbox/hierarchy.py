@@ -1,0 +1,125 @@
+"""Finds the directories beneath which this process may make cgroups."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from safefetch.sandbox.errors import SandboxUnavailable
+
+CGROUP_VARIABLE = "SAFEFETCH_CGROUP"
+OWN = "self"
+
+_PROC = Path("/proc/self")
+_UNIFIED = ""  # how /proc/self/cgroup names the controllers of version 2
+_V1_NEEDED = ("freezer", "memory", "pids", "cpuacct")
+_V2_NEEDED = ("memory", "pids")
+_APPLICATION_LEAF = "application.safefetch"
+
+FIX = (
+    "Under systemd, set Delegate=yes in the service, or start the program with "
+    f"'systemd-run --user --scope -p Delegate=yes -E {CGROUP_VARIABLE}={OWN} COMMAND'. "
+    f"Elsewhere, set {CGROUP_VARIABLE}={OWN} if the cgroup that the program runs in is its own "
+    "to manage. Docker mounts cgroups read-only unless the container is --privileged. "
+    "With cgroup v1, start the program in freezer, memory, pids and cpuacct cgroups that its "
+    "user owns"
+)
+
+
+@dataclass(frozen=True)
+class Hierarchy:
+    version: int
+    parents: dict[str, str]  # by controller, the freezer first
+
+
+def unavailable(problem: object) -> SandboxUnavailable:
+    return SandboxUnavailable(f"no cgroup to enforce the quotas: {problem}. {FIX}")
+
+
+def own_cgroups(mountinfo: str, membership: str) -> dict[str, str]:
+    """The directory of this process's cgroup for each mounted controller."""
+    paths = {}
+    for line in membership.splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths.update(dict.fromkeys(controllers.split(","), PurePosixPath(path)))
+    directories = {}
+    for line in mountinfo.splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        if not filesystem.startswith(("cgroup ", "cgroup2 ")):
+            continue
+        root, mount_point = map(_unescape, mount.split(" ")[3:5])
+        kind, _, options = filesystem.split(" ")
+        for controller in [_UNIFIED] if kind == "cgroup2" else options.split(","):
+            own = paths.get(controller)
+            if own and own.is_relative_to(root) and ".." not in own.relative_to(root).parts:
+                directories[controller] = str(mount_point / own.relative_to(root))
+    return directories
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
+
+
+def find(configured: str | os.PathLike[str] | None) -> Hierarchy:
+    """Stay beneath the caller's own cgroup, and so within its limits, unless told otherwise."""
+    choice = os.fspath(configured or os.environ.get(CGROUP_VARIABLE, "")).strip()
+    if choice and choice.lower() != OWN:
+        return _unified(Path(choice).absolute(), may_move=True)
+    own = own_cgroups(*(os.fsdecode((_PROC / n).read_bytes()) for n in ("mountinfo", "cgroup")))
+    if "memory" in own:
+        if missing := [name for name in _V1_NEEDED if name not in own]:
+            raise unavailable(f"the {missing[0]} controller is not mounted")
+        # The cpu controller is not needed for a quota. It shares the cores fairly.
+        fair = ["cpu"] if os.access(own.get("cpu", ""), os.W_OK) else []
+        return Hierarchy(1, {name: own[name] for name in (*_V1_NEEDED, *fair)})
+    if _UNIFIED not in own:
+        raise unavailable("no cgroup file system is mounted")
+    parent = Path(own[_UNIFIED])
+    if parent.name == _APPLICATION_LEAF:
+        return _unified(parent.parent, may_move=True)
+    return _unified(parent, may_move=bool(choice) or _is_delegated(parent))
+
+
+def _is_delegated(directory: Path) -> bool:
+    """Whether systemd (251 or later) marked it as handed over with Delegate=yes."""
+    try:
+        return os.getxattr(directory, "user.delegate") == b"1"
+    except OSError:
+        return False
+
+
+def _unified(parent: Path, *, may_move: bool) -> Hierarchy:
+    if not (parent / "cgroup.controllers").exists():
+        raise unavailable(f"{parent} is not a cgroup v2 directory")
+    offered = (parent / "cgroup.controllers").read_text().split()
+    if missing := [name for name in _V2_NEEDED if name not in offered]:
+        raise unavailable(f"{parent} has no {missing[0]} controller")
+    enabled = (parent / "cgroup.subtree_control").read_text().split()
+    wanted = [name for name in (*_V2_NEEDED, "cpu") if name in offered and name not in enabled]
+    if wanted:
+        _enable(parent, wanted, may_move=may_move)
+    return Hierarchy(2, dict.fromkeys(_V1_NEEDED, str(parent)))
+
+
+def _enable(parent: Path, controllers: list[str], *, may_move: bool) -> None:
+    """A cgroup can give controllers to its children only once it holds no process itself."""
+    for _ in range(10):  # a process may fork while its neighbours are being moved
+        try:
+            (parent / "cgroup.subtree_control").write_text(" ".join(f"+{c}" for c in controllers))
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+        else:
+            return
+        if not may_move:
+            raise unavailable(f"{parent} holds processes and is not marked as delegated")
+        leaf = parent / _APPLICATION_LEAF
+        leaf.mkdir(exist_ok=True)
+        for pid in (parent / "cgroup.procs").read_text().split():
+            with contextlib.suppress(ProcessLookupError):
+                (leaf / "cgroup.procs").write_text(pid)
+    raise unavailable(f"{parent} holds processes that could not be moved")

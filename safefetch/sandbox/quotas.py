@@ -1,0 +1,54 @@
+"""What a sandbox may use."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+QuotaName = Literal[
+    "cpu_seconds",
+    "memory_bytes",
+    "processes",
+    "open_files",
+    "disk_bytes",
+    "wall_seconds",
+    "output_bytes",
+]
+
+# Below these the interpreter cannot start. The kernel reads a disk size of 0 as "no limit",
+# and wraps or refuses larger values.
+_RANGES: dict[QuotaName, tuple[float, float]] = {
+    "cpu_seconds": (0.001, 10**9),
+    "memory_bytes": (16 << 20, 1 << 60),
+    "processes": (1, 4_000_000),
+    "open_files": (16, 1 << 30),
+    "disk_bytes": (4096, 1 << 60),
+    "wall_seconds": (0.001, 10**9),
+    "output_bytes": (0, 1 << 60),
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Quotas:
+    """Hard limits on all of a sandbox's processes together. None can be lifted, only raised.
+
+    `cpu_seconds`, `wall_seconds` and `output_bytes` start again with each cell. `processes`
+    counts threads too, `open_files` is per process, and files count towards `memory_bytes`.
+    """
+
+    cpu_seconds: float = 30
+    memory_bytes: int = 512 << 20
+    processes: int = 64
+    open_files: int = 256
+    disk_bytes: int = 128 << 20
+    wall_seconds: float = 60
+    output_bytes: int = 1 << 20
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in _RANGES.items():
+            value = getattr(self, name)
+            fractional = name.endswith("_seconds")
+            numeric = isinstance(value, (int, float) if fractional else int)
+            if not numeric or isinstance(value, bool) or not least <= value <= most:
+                kind = "a number" if fractional else "a whole number"
+                raise ValueError(f"{name} must be {kind} from {least:,} to {most:,}, not {value!r}")

@@ -1,0 +1,74 @@
+"""The keyword arguments of `Sandbox` and `AsyncSandbox`, checked before anything starts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypedDict
+
+from safefetch import Policy, PolicyError
+from safefetch.net.resolver import Resolver
+from safefetch.net.upstream import ProxySetting
+from safefetch.rules.decision import OnDecision
+from safefetch.sandbox.quotas import Quotas
+from safefetch.sandbox.result import AuditRecord
+
+if TYPE_CHECKING:
+    from safefetch.proxy import Limits
+
+Path = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    env: Mapping[str, str]
+    read_only: Collection[Path]
+    cgroup: Path | None
+    resolver: Resolver | None
+    proxy: ProxySetting | None
+    proxy_resolves: bool
+    proxy_limits: Limits | None
+    on_decision: OnDecision | None
+    on_audit: Callable[[AuditRecord], object] | None
+
+
+@dataclass(kw_only=True)
+class Settings:
+    policy: Policy | None
+    quotas: Quotas
+    env: Mapping[str, str] = field(default_factory=dict)
+    read_only: Collection[Path] = ()
+    cgroup: Path | None = None
+    resolver: Resolver | None = None
+    proxy: ProxySetting | None = None
+    proxy_resolves: bool = False
+    proxy_limits: Limits | None = None
+    on_decision: OnDecision | None = None
+    on_audit: Callable[[AuditRecord], object] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.quotas, Quotas) or not isinstance(self.policy, Policy | None):
+            raise TypeError("policy must be a Policy or None, and quotas a Quotas")
+        if self.policy is not None and self.policy.allow_hosts is None:
+            raise PolicyError(
+                "a sandbox's policy needs allow_hosts: list the hosts that its code may reach, "
+                'write ["*"] for any public host, or give no policy for no network'
+            )
+        self.env = dict(self.env)
+        for name, value in self.env.items():
+            are_text = isinstance(name, str) and isinstance(value, str)
+            if not are_text or not name or "=" in name or "\0" in name + value:
+                raise ValueError(f"env has a bad entry, {name!r}: it takes names and text values")
+        if isinstance(self.read_only, str | os.PathLike):
+            raise TypeError(f"read_only must be a list; write [{self.read_only!r}]")
+        self.shared_paths = [_shareable(path) for path in self.read_only]
+
+
+def _shareable(given: Path) -> str:
+    path = "/" + os.path.abspath(given).lstrip("/")
+    os.stat(path)
+    for spelling in (path, os.path.realpath(path)):
+        top = spelling.split("/")[1]
+        if spelling in ("/", "/tmp", "/tmp/workspace", "/etc") or top in ("dev", "proc", "sys"):
+            raise ValueError(f"read_only cannot hold {path}: the sandbox has its own")
+    return path
