@@ -1,0 +1,215 @@
+"""How an element's own text looks, worked out from its style and its parent's look."""
+
+from __future__ import annotations
+
+from copy import copy
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from safefetch.reader.css import geometry
+from safefetch.reader.css.cascade import BACKDROP
+from safefetch.reader.css.geometry import FAR_AFTER, FAR_BEFORE
+from safefetch.reader.css.style import Style, Variables
+from safefetch.reader.css.values import (
+    BLACK,
+    FONT_SIZE,
+    SCREEN_HEIGHT,
+    SCREEN_WIDTH,
+    WHITE,
+    Colour,
+    Scale,
+    colour,
+    length,
+    word,
+)
+
+_LARGEST_UNREADABLE_FONT = 2.0  # pixels
+_FAINTEST = 0.05  # opacity
+_SAME_COLOUR = 20 / 255  # in each channel: #ebebeb on white
+_BEYOND_THE_EDGE = -300.0  # pixels, for a box that is placed on the page itself
+
+_DARK_CANVAS = Colour(0.07, 0.07, 0.07)
+_OWN_COLOURS = {"button", "dialog", "mark", "select", "textarea"}
+_SIZE_WORDS = {"smaller": 1 / 1.2, "larger": 1.2}
+
+
+class Traits(NamedTuple):
+    """What an element's tag and attributes say, before any style."""
+
+    tag: str
+    unshown: str = ""  # why a browser does not draw it by default
+    can_be_shown: bool = True  # by a `display` of the page's own
+    is_link: bool = False
+    has_foreign_class: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Look:
+    """A colour of `None` is one that we cannot know, such as that of a picture."""
+
+    colour: Colour | None = BLACK
+    background: Colour | None = WHITE
+    fill: Colour | None = None  # paints the letters in place of `colour`
+    is_outlined: bool = False
+    font_size: float = FONT_SIZE
+    root_font_size: float = FONT_SIZE
+    opacity: float = 1.0
+    is_visible: bool = True
+    x: float = 0.0
+    y: float = 0.0
+    indent: float = 0.0
+    is_contained: bool = False  # it, or an ancestor, may be what `position: absolute` counts from
+    in_svg: bool = False
+    removed: str = ""  # why nothing inside it can be seen
+    variables: Variables = field(default_factory=lambda: Variables({}))
+    # The rest are not inherited.
+    display: str = ""
+    is_layered: bool = False
+    paints: bool = False
+    unseen: str = ""  # why its own text cannot be seen
+
+
+def canvas(*, is_known: bool, is_dark: bool) -> Look:
+    if not is_known:
+        return Look(None, None)
+    return Look(WHITE, _DARK_CANVAS) if is_dark else Look()
+
+
+def derive(parent: Look, traits: Traits, style: Style) -> Look:
+    look = copy(parent)
+    look.display, look.is_layered, look.paints = style.keyword("display"), False, False
+    if not look.removed:
+        look.variables = style.variables
+        look.in_svg = traits.tag == "svg" or (parent.in_svg and traits.tag != "foreignobject")
+        _set_font_size(look, traits, style)
+        scale = Scale(look.font_size, look.root_font_size)
+        _set_presence(look, traits, style, scale)
+        _set_place(look, traits, style, scale)
+        _set_colours(look, traits, style)
+    look.unseen = look.removed or _why_unseen(look)
+    return look
+
+
+def _why_unseen(look: Look) -> str:
+    if not look.is_visible:
+        return "visibility"
+    # A drawing's units are scaled to fit its box, so a small number proves nothing there.
+    if look.font_size <= (0 if look.in_svg else _LARGEST_UNREADABLE_FONT):
+        return "size"
+    if is_off_screen(look) or not FAR_BEFORE < look.indent < FAR_AFTER:
+        return "off_screen"
+    ink = look.fill or look.colour
+    if ink is None or look.is_outlined:
+        return ""
+    if ink.alpha * look.opacity <= _FAINTEST:
+        return "opacity"
+    behind = look.background
+    return "colour" if behind and ink.over(behind).distance(behind) <= _SAME_COLOUR else ""
+
+
+def is_off_screen(look: Look) -> bool:
+    # A page scrolls down as far as it must, so nothing is too far below.
+    return not FAR_BEFORE < look.x < FAR_AFTER or look.y <= -SCREEN_HEIGHT
+
+
+def _set_font_size(look: Look, traits: Traits, style: Style) -> None:
+    keyword = style.keyword("font-size")
+    size = style.length("font-size", Scale(look.font_size, look.root_font_size, look.font_size))
+    if size is not None:
+        look.font_size = size
+    elif keyword in _SIZE_WORDS:
+        look.font_size *= _SIZE_WORDS[keyword]
+    elif style.get("font-size") or keyword == "initial":
+        look.font_size = FONT_SIZE
+    elif traits.has_foreign_class or (traits.tag in ("button", "select") and not keyword):
+        look.font_size = max(look.font_size, FONT_SIZE)
+    if traits.tag == "html":
+        look.root_font_size = look.font_size
+
+
+def _set_presence(look: Look, traits: Traits, style: Style, scale: Scale) -> None:
+    if visibility := style.keyword("visibility"):
+        inherits = visibility in ("inherit", "unset", "revert", "revert-layer")
+        look.is_visible = look.is_visible if inherits else visibility in ("visible", "initial")
+    opacities = list(style.get("opacity")[:1])
+    opacities += [
+        found[0] for name, found in geometry.functions(style, "filter") if name == "opacity"
+    ]
+    for token in opacities:
+        if (opacity := length(token, Scale(whole=1))) is not None:
+            look.opacity *= min(opacity, 1)
+
+    has_own_display = look.display not in ("", "none", "revert", "revert-layer")
+    if traits.unshown and not (traits.can_be_shown and has_own_display):
+        look.removed = traits.unshown
+    elif look.display == "none" or style.keyword("content-visibility") == "hidden":
+        look.removed = "display"
+    elif look.opacity <= _FAINTEST:
+        look.removed = "opacity"
+    elif geometry.is_collapsed(traits.tag, style, scale):
+        look.removed = "size"
+
+
+def _set_place(look: Look, traits: Traits, style: Style, scale: Scale) -> None:
+    position = style.keyword("position")
+    y_before = look.y
+    if style.values:
+        start = (0, 0) if position == "fixed" else (look.x, look.y)
+        look.x, look.y = geometry.moved(start, style, scale)
+    is_on_page = position == "fixed" or (position == "absolute" and not look.is_contained)
+    is_past_the_end = position == "fixed" and (look.x >= SCREEN_WIDTH or look.y >= SCREEN_HEIGHT)
+    if is_past_the_end or (is_on_page and min(look.x, look.y) <= _BEYOND_THE_EDGE):
+        look.x = min(look.x, FAR_BEFORE)
+    look.is_contained |= position not in ("", "static") or traits.has_foreign_class
+    look.is_layered = (
+        position in ("absolute", "fixed") or look.y < y_before or style.has("grid-area")
+    )
+    if "text-indent" in style.values and style.keyword("text-indent") not in ("inherit", "unset"):
+        look.indent = style.length("text-indent", scale) or 0
+        is_cut_off = style.keyword("white-space") == "nowrap" and style.has("overflow-x")
+        if is_cut_off and (style.length("text-indent", Scale(whole=1)) or 0) == 1:
+            look.indent = FAR_AFTER
+    elif traits.has_foreign_class:
+        look.indent = 0
+
+
+def _set_colours(look: Look, traits: Traits, style: Style) -> None:
+    if traits.has_foreign_class or traits.tag in _OWN_COLOURS or look.in_svg:
+        look.colour = look.background = None
+    schemes = set(map(word, style.get("color-scheme")))
+    if traits.tag == "html" and look.background and "dark" in schemes and "light" not in schemes:
+        look.colour, look.background = WHITE, _DARK_CANVAS
+
+    if value := style.get("color"):
+        look.colour = colour(value[0], look.colour)
+    elif (
+        "color" in style.unresolved
+        or style.keyword("color") == "initial"
+        or (traits.is_link and "color" not in style.values)
+    ):
+        look.colour = None
+    fill = "fill" if look.in_svg else "-webkit-text-fill-color"
+    if fill in style.values:
+        paint = style.values[fill][0]
+        look.fill = Colour(0, 0, 0, 0) if word(paint) == "none" else colour(paint)
+
+    _set_background(look, style)
+    outlines = ("text-shadow", "-webkit-text-stroke", "mix-blend-mode", "stroke")
+    if any(name in style.values for name in outlines):
+        look.is_outlined = any(map(style.has, outlines))
+    if style.keyword("background-clip") == "text":
+        look.is_outlined = True
+
+
+def _set_background(look: Look, style: Style) -> None:
+    if value := style.get("background-color"):
+        paint = colour(value[0], look.colour)
+        look.paints = paint is None or paint.alpha > 0
+        if paint is None or paint.alpha == 1:
+            look.background = paint
+        elif look.background:
+            look.background = paint.over(look.background)
+    is_inset_shadow = any(word(token) == "inset" for token in style.get("box-shadow"))
+    is_unknown = "background-color" in style.unresolved or BACKDROP in style.values
+    if style.has("background-image") or is_inset_shadow or is_unknown:
+        look.background, look.paints = None, True

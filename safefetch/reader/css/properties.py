@@ -1,0 +1,202 @@
+"""The properties that bear on whether text is seen, with their shorthands expanded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import tinycss2  # type: ignore[import-untyped]
+
+from safefetch.reader.css.values import Token, Value, colour, significant, split, word
+from safefetch.reader.names import names
+
+SIDES = ("top", "right", "bottom", "left")
+GLOBAL_WORDS = frozenset({"inherit", "initial", "revert", "revert-layer", "unset"})
+FONT_SIZE_WORDS = names(
+    "xx-small x-small small medium large x-large xx-large xxx-large smaller larger"
+)
+NONE: Value = tinycss2.parse_component_value_list("none")
+_TRANSPARENT: Value = tinycss2.parse_component_value_list("transparent")
+
+_DISPLAYS = (
+    "-webkit-box -webkit-flex -webkit-inline-box -webkit-inline-flex block contents flex flow "
+    "flow-root grid inline inline-block inline-flex inline-grid inline-table list-item math none "
+    "ruby ruby-text table table-caption table-cell table-column table-column-group "
+    "table-footer-group table-header-group table-row table-row-group"
+)
+_SIZE_WORDS = "auto none fit-content max-content min-content stretch -webkit-fill-available"
+_COLOUR_WORDS = "currentcolor buttonface buttontext graytext highlight highlighttext linktext"
+
+Check = Callable[[Value], bool]
+
+
+class Declaration(NamedTuple):
+    """One longhand. With `shorthand` set, `value` holds `var()` and is still to be expanded."""
+
+    name: str
+    value: Value
+    important: bool = False
+    shorthand: str = ""
+
+
+def _words(allowed: str) -> Check:
+    words = frozenset(allowed.split())
+    return lambda value: all(word(token) in words for token in value)
+
+
+def _length_or(allowed: Iterable[str], *, signed: bool = False) -> Check:
+    words = frozenset(allowed)
+
+    def check(value: Value) -> bool:
+        if value[0].type in ("dimension", "number", "percentage"):
+            return signed or bool(value[0].value >= 0)
+        return value[0].type == "function" or word(value[0]) in words
+
+    return check
+
+
+def _is_colour(value: Value) -> bool:
+    if len(value) != 1:
+        return False
+    if value[0].type == "function":
+        return bool(value[0].lower_name.startswith(("color", "rgb", "hsl")) or colour(value[0]))
+    return colour(value[0]) is not None or word(value[0]) in _COLOUR_WORDS.split()
+
+
+def _functions_or_none(value: Value) -> bool:
+    return word(value[0]) in ("none", "auto") or any(t.type in ("function", "url") for t in value)
+
+
+def _anything(_value: Value) -> bool:
+    return True
+
+
+# A browser skips a declaration that it cannot parse, so the one before it stands.
+_LONGHANDS: dict[str, Check] = {
+    "display": _words(_DISPLAYS),
+    "visibility": _words("visible hidden collapse"),
+    "content-visibility": _words("visible hidden auto"),
+    "position": _words("static relative absolute fixed sticky"),
+    "font-size": _length_or(FONT_SIZE_WORDS),
+    "opacity": _length_or((), signed=True),
+    **dict.fromkeys(("overflow-x", "overflow-y"), _words("visible hidden clip scroll auto")),
+    **dict.fromkeys(("color", "background-color", "-webkit-text-fill-color"), _is_colour),
+    **dict.fromkeys(
+        ("background-image", "clip", "clip-path", "filter", "transform"), _functions_or_none
+    ),
+    **{
+        limit + size: _length_or(_SIZE_WORDS.split())
+        for limit in ("", "min-", "max-")
+        for size in ("width", "height")
+    },
+    **{
+        box + side: _length_or(["auto"], signed=True)
+        for box in ("", "margin-", "padding-")
+        for side in SIDES
+    },
+    **dict.fromkeys(
+        names(
+            "-webkit-text-stroke animation-name background-clip box-shadow color-scheme fill "
+            "flex-grow grid-area mix-blend-mode scale stroke text-indent text-shadow translate "
+            "white-space zoom"
+        ),
+        _anything,
+    ),
+}
+_RENAMED = {
+    "-webkit-animation": "animation-name",
+    "-webkit-background-clip": "background-clip",
+    "-webkit-clip-path": "clip-path",
+    "-webkit-text-stroke-width": "-webkit-text-stroke",
+    "-webkit-transform": "transform",
+    "animation": "animation-name",
+    "block-size": "height",
+    "flex": "flex-grow",
+    "grid-row": "grid-area",
+    "inline-size": "width",
+    "inset-block-start": "top",
+    "inset-inline-start": "left",
+    "margin-inline-start": "margin-left",
+}
+_SHORTHANDS = {
+    "all": tuple(_LONGHANDS),
+    "background": ("background-color", "background-image", "background-clip"),
+    "font": ("font-size",),
+    "inset": SIDES,
+    "margin": tuple(f"margin-{side}" for side in SIDES),
+    "overflow": ("overflow-x", "overflow-y"),
+    "padding": tuple(f"padding-{side}" for side in SIDES),
+}
+
+
+def declarations(nodes: Iterable[Token]) -> list[Declaration]:
+    """The valid longhands among tinycss2's declarations, in order."""
+    found = []
+    for node in nodes:
+        if node.type != "declaration":
+            continue
+        name = _RENAMED.get(node.lower_name, node.lower_name)
+        if name.startswith("--"):
+            found.append(Declaration(node.name, significant(node.value), node.important))
+        elif (name in _LONGHANDS or name in _SHORTHANDS) and (value := significant(node.value)):
+            if has_variable(value):
+                longhands = _SHORTHANDS.get(name, (name,))
+                found += [Declaration(each, value, node.important, name) for each in longhands]
+            else:
+                found += [
+                    Declaration(*pair, node.important) for pair in expand(name, value).items()
+                ]
+    return found
+
+
+def parse_declarations(css: str) -> list[Declaration]:
+    return declarations(tinycss2.parse_blocks_contents(css, skip_comments=True))
+
+
+def has_variable(value: Value) -> bool:
+    return any(
+        (token.type == "function" and (token.lower_name == "var" or has_variable(token.arguments)))
+        or (token.type == "() block" and has_variable(token.content))
+        for token in value
+    )
+
+
+def expand(name: str, value: Value) -> dict[str, Value]:
+    """The longhands that `name: value` sets: none, if it is not valid."""
+    longhands = _SHORTHANDS.get(name, (name,))
+    if len(value) == 1 and word(value[0]) in GLOBAL_WORDS:
+        return dict.fromkeys(longhands, value)
+    if not value or name == "all":
+        return {}
+    if name == "background":
+        return _background(value)
+    parts: list[Value]
+    if name == "font":
+        parts = [_font_size(value)]
+    elif name in _SHORTHANDS:
+        repeats = {1: (0, 0, 0, 0), 2: (0, 1, 0, 1), 3: (0, 1, 2, 1)}.get(len(value), (0, 1, 2, 3))
+        parts = [[value[at]] for at in repeats]
+    else:
+        parts = [value]
+    expanded = dict(zip(longhands, parts, strict=False))
+    is_valid = all(part and _LONGHANDS[longhand](part) for longhand, part in expanded.items())
+    return expanded if is_valid else {}
+
+
+def _background(value: Value) -> dict[str, Value]:
+    colours = [token for token in value if _is_colour([token])]
+    images = [t for t in value if t.type in ("url", "function") and not _is_colour([t])]
+    return {
+        "background-color": colours[-1:] or _TRANSPARENT,
+        "background-image": images or NONE,
+        "background-clip": [token for token in value if word(token) == "text"] or NONE,
+    }
+
+
+def _font_size(font: Value) -> Value:
+    for token in split(font, "/")[0]:
+        is_zero = token.type == "number" and token.value == 0  # any other number is the weight
+        is_length = token.type in ("dimension", "percentage", "function")
+        if is_zero or is_length or word(token) in FONT_SIZE_WORDS:
+            return [token]
+    return []

@@ -1,0 +1,45 @@
+"""Which responses can be read, and as what."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+from safefetch.reader.names import names
+
+Format = Literal["html", "pdf", "text", "xml", "unknown"]
+
+_MEDIA_TYPE = re.compile(r"\s*([\w.+-]{1,40}/[\w.+-]{1,80})\s*(?:[;,]|$)", re.ASCII)
+_FORMATS: dict[str, Format] = {
+    "text/html": "html",
+    "application/xhtml+xml": "html",
+    "application/pdf": "pdf",
+    "application/x-pdf": "pdf",
+    **dict.fromkeys(
+        ("", "application/download", "application/force-download", "application/octet-stream"),
+        "unknown",
+    ),
+    "binary/octet-stream": "unknown",
+}
+_TEXT_SUBTYPES = names(
+    "csv ecmascript graphql javascript json json-seq jsonl markdown ndjson sh sql tex toml yaml"
+)
+
+
+def media_type_of(content_type: str) -> str:
+    """The type without its parameters, or nothing if the header does not hold one."""
+    found = _MEDIA_TYPE.match(content_type)
+    return found[1].lower() if found else ""
+
+
+def format_of(media_type: str) -> Format | None:
+    """`None` for a type that holds no text; "unknown" where only the body can tell."""
+    if media_type in _FORMATS:
+        return _FORMATS[media_type]
+    family, _, subtype = media_type.partition("/")
+    syntax = subtype.rpartition("+")[2].removeprefix("x-")
+    if family not in ("application", "text"):
+        return None
+    if syntax == "xml":
+        return "xml"
+    return "text" if family == "text" or syntax in _TEXT_SUBTYPES else None

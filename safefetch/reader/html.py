@@ -1,0 +1,97 @@
+"""HTML to Markdown."""
+
+from __future__ import annotations
+
+import re
+
+import html_to_markdown
+
+from safefetch.reader import streamed, tree
+from safefetch.reader.characters import one_line
+from safefetch.reader.css.cascade import Cascade
+from safefetch.reader.findings import Findings
+from safefetch.reader.markup import Writer, absolute_url
+from safefetch.reader.tree import Element
+from safefetch.reader.visibility import Visibility
+
+_OPTIONS = html_to_markdown.ConversionOptions(
+    compact_tables=True,
+    extract_metadata=False,
+    preprocessing=html_to_markdown.PreprocessingOptions(enabled=False),
+    sub_symbol="<sub>",
+    sup_symbol="<sup>",
+)
+_OPEN_GRAPH_URLS = {"audio", "image", "secure_url", "url", "video"}
+_MAX_OPEN_GRAPH_KEYS = 100
+_SELF_CLOSED = re.compile(r"<(?!br\b)([\w:-]++)([^<>]*+)(?<=/)>")
+
+
+def from_xhtml(xhtml: str) -> str:
+    """To an HTML parser, `<script/>` opens a script that swallows the rest of the page."""
+    return _SELF_CLOSED.sub(r"<\1\2></\1>", xhtml)
+
+
+def html_to_text(html: str, url: str, findings: Findings) -> str:
+    html = tree.within_nesting_limit(html, findings)
+    elements, visibility = _as_seen(html, findings)
+    base_url = _read_metadata(elements, url, findings)
+    for comment in tree.outer_comments(html):
+        findings.hide("comment", comment)
+    plain = Writer(visibility, base_url, findings).write(elements[0])
+    del elements, visibility
+    result = html_to_markdown.convert(plain, _OPTIONS)
+    if result.warnings:
+        findings.notes.append("Part of the page could not be converted and may be missing.")
+    markdown = (result.content or "").strip("\n")
+    if not markdown:
+        findings.notes.append("The page shows no text. It may need JavaScript.")
+    return markdown
+
+
+def _as_seen(html: str, findings: Findings) -> tuple[list[Element], Visibility]:
+    elements = tree.parse(html, scripting=True)
+    cascade = Cascade(elements)
+    visibility = Visibility(elements, cascade)
+    seen = streamed.seen_length(elements, visibility)
+    if not streamed.is_nearly_empty(seen):
+        return elements, visibility
+
+    if containers := streamed.page_containers(elements, visibility, seen):
+        findings.notes.append(
+            "The visible page was nearly empty, so the text of a hidden container was used."
+        )
+        findings.hide("container_used", findings.notes[-1])
+        return elements, Visibility(elements, cascade, revealed=containers)
+
+    if any(element.tag == "noscript" for element in elements):
+        unscripted = tree.parse(html, scripting=False)
+        without_scripts = Visibility(unscripted, Cascade(unscripted), scripting=False)
+        if streamed.outweighs(streamed.seen_length(unscripted, without_scripts), seen):
+            findings.notes.append(
+                "The visible page was nearly empty, so its hidden <noscript> text was used."
+            )
+            findings.hide("container_used", findings.notes[-1])
+            return unscripted, without_scripts
+    return elements, visibility
+
+
+def _read_metadata(elements: list[Element], url: str, findings: Findings) -> str:
+    """Fill in the title, description and OpenGraph data, and return the base URL of links."""
+    found = [e for e in elements if e.tag in ("base", "meta", "title") and e.scope is None]
+    bases = [absolute_url(url, e.get("href")) for e in found if e.tag == "base" and e.get("href")]
+    base_url = bases[0] if bases and bases[0].startswith("http") else url
+    for element in found:
+        if element.tag == "title" and element.parent and element.parent.tag in ("head", "body"):
+            findings.title = findings.title or one_line(element.own_text(), findings.hide)
+        name = element.keyword("property") or element.keyword("name")
+        if element.keyword("name") == "description" and not findings.description:
+            findings.description = one_line(element.get("content"), findings.hide)
+        if name.startswith("og:") and len(findings.open_graph) < _MAX_OPEN_GRAPH_KEYS:
+            content = one_line(element.get("content"), findings.hide)
+            if content and name.rpartition(":")[2] in _OPEN_GRAPH_URLS:
+                content = absolute_url(base_url, content)
+            if content:
+                findings.open_graph.setdefault(one_line(name[3:]), content)
+    findings.title = findings.title or findings.open_graph.get("title", "")
+    findings.description = findings.description or findings.open_graph.get("description", "")
+    return base_url

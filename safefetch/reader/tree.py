@@ -1,0 +1,159 @@
+"""An HTML page as a tree of plain objects, numbered in document order."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from selectolax.lexbor import LexborHTMLParser, LexborNode
+
+from safefetch.reader.findings import Findings
+from safefetch.reader.names import names
+
+MAX_NESTING = 10_000
+
+_CONTAINERS = names(
+    "address article aside blockquote center details dialog dir div dl fieldset "
+    "figcaption figure footer header hgroup main menu nav ol search section summary table "
+    "ul"
+)
+_ITEM_OF = {"td": "table", "th": "table", "tr": "table", "li": "ul", "dd": "dl", "dt": "dl"}
+_MARKUP = re.compile(
+    r"<(?:!--.*?(?:-->|\Z)|(?:script|style|textarea)\b.*?(?:</(?:script|style|textarea)|\Z)"
+    r"""|(/?)([a-z][^\s/>]*+)(?:=\s*+"[^"]*+"|=\s*+'[^']*+'|[^>])*+>?)""",
+    re.IGNORECASE | re.DOTALL,
+)
+_CLASS_NAME = re.compile(r"[^ \t\n\f\r]+")
+
+
+class Element:
+    """An element, or a comment under the tag `#comment`. Its descendants are `index + 1:end`."""
+
+    __slots__ = ("attributes", "children", "end", "index", "parent", "previous", "scope", "tag")
+
+    def __init__(
+        self, tag: str, attributes: dict[str, str | None], parent: Element | None, index: int
+    ) -> None:
+        self.tag = tag
+        self.attributes = attributes
+        self.parent = parent
+        self.previous: Element | None = None
+        self.children: list[Element | str] = []
+        self.index = index
+        self.end = index + 1
+        # The shadow root that holds it. Style rules do not cross one.
+        self.scope: Element | None = parent.scope if parent else None
+
+    def get(self, name: str) -> str:
+        return self.attributes.get(name) or ""
+
+    def keyword(self, name: str) -> str:
+        return self.get(name).strip().lower()
+
+    def classes(self) -> list[str]:
+        return _CLASS_NAME.findall(self.get("class"))
+
+    def child_elements(self) -> list[Element]:
+        return [c for c in self.children if isinstance(c, Element) and c.tag != "#comment"]
+
+    def own_text(self) -> str:
+        return "".join(child for child in self.children if isinstance(child, str))
+
+    def ancestors(self) -> Iterator[Element]:
+        element = self.parent
+        while element is not None:
+            yield element
+            element = element.parent
+
+
+def parse(html: str, *, scripting: bool) -> list[Element]:
+    """Every element of the page, the root first, as a browser would arrange them."""
+    root = LexborHTMLParser(html, scripting=scripting).root
+    assert root is not None
+    parent = Element("html", root.attributes, None, 0)
+    elements = [parent]
+    previous: Element | None = None
+    resume: list[LexborNode | None] = []
+    node = root.first_child
+    while True:
+        while node is None:
+            parent.end = len(elements)
+            if parent.parent is None:
+                return elements
+            previous, parent, node = parent, parent.parent, resume.pop()
+        tag = node.tag
+        if tag == "-text":
+            parent.children.append(node.text_content or "")
+            node = node.next
+        elif tag is None or tag == "-comment":
+            parent.children.append(_comment(node, parent))
+            node = node.next
+        else:
+            element = Element(tag.lower(), node.attributes, parent, len(elements))
+            element.previous = previous
+            elements.append(element)
+            parent.children.append(element)
+            resume.append(node.next)
+            if tag == "template" and (content := node.template_fragments()):
+                node = content[0]
+                element.scope = element
+            parent, previous, node = element, None, node.first_child
+
+
+def _comment(node: LexborNode, parent: Element) -> Element:
+    comment = Element("#comment", {}, parent, -1)
+    comment.children.append((node.comment_content if node.tag else node.html) or "")
+    return comment
+
+
+def outer_comments(html: str) -> list[str]:
+    """The comments before the first tag and after `</html>`, which lie outside the tree."""
+    before = re.match(r"(?:\s|<!--.*?-->|<![^>]*+>|<\?[^>]*+>)*+", html, re.DOTALL)
+    _, closed, after = html.rpartition("</html>")
+    outside = (before[0] if before else "") + (after if closed else "")
+    return re.findall(r"<!--(.*?)(?:-->|\Z)", outside, re.DOTALL)
+
+
+def within_nesting_limit(html: str, findings: Findings) -> str:
+    """`html` less whatever lies over `MAX_NESTING` blocks deep, where parsing is quadratic."""
+    if html.count("<") <= MAX_NESTING or not _may_nest_deeply(html):
+        return html
+    kept: list[str] = []
+    dropped: list[str] = []
+    position, too_deep = 0, False
+    for tag, depth in _depths(html):
+        if (depth > MAX_NESTING) != too_deep:
+            edge = tag.end() if too_deep else tag.start()
+            (dropped if too_deep else kept).append(html[position:edge])
+            position, too_deep = edge, not too_deep
+    (dropped if too_deep else kept).append(html[position:])
+    if text := _MARKUP.sub(" ", " ".join(dropped)).strip():
+        findings.hide("too_deep", text)
+        findings.notes.append(f"Text nested over {MAX_NESTING} elements deep was left out.")
+    return "".join(kept)
+
+
+_CONTAINER_START = re.compile(f"<(?:{'|'.join(sorted(_CONTAINERS))})\\b", re.IGNORECASE)
+
+
+def _may_nest_deeply(html: str) -> bool:
+    return len(_CONTAINER_START.findall(html)) > MAX_NESTING
+
+
+def _depths(html: str) -> Iterator[tuple[re.Match[str], int]]:
+    """Each tag, and about how many blocks are open after it."""
+    opened: list[str] = []
+    counts: Counter[str] = Counter()
+    for tag in _MARKUP.finditer(html):
+        name = (tag[2] or "").lower()
+        family = "ul" if name == "ol" else name
+        if name in _CONTAINERS and not tag[1]:
+            opened.append(family)
+            counts[family] += 1
+        elif counts[outer := _ITEM_OF.get(name, family)]:
+            while opened[-1] != outer:
+                counts[opened.pop()] -= 1
+            if name in _CONTAINERS:
+                counts[opened.pop()] -= 1
+        yield tag, len(opened)
