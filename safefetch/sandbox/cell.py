@@ -36,6 +36,7 @@ class Cell:
         self._cpu_before = self._cgroup.cpu_seconds()
         self._kills_before = self._cgroup.memory_kills()
         self._refusals_before = self._cgroup.refused_forks()
+        self._had_disk = self._has_disk()
         self._started = time.monotonic()
 
     def run(self, source: bytes, cancelled: Callable[[], bool]) -> None:
@@ -46,7 +47,11 @@ class Cell:
                 memoryview(messages.encode_request(self._number, source)), cancelled
             )
         finally:
-            self._finish(reply)
+            try:
+                self._finish(reply)
+            except BaseException:
+                self._jail.kill()  # it may be running, and nothing would be watching it
+                raise
 
     def _watch(self, unsent: memoryview, cancelled: Callable[[], bool]) -> messages.Reply | None:
         """Give the interpreter's reply, or None if it has ended or must be ended."""
@@ -115,11 +120,11 @@ class Cell:
             self._drain()
         if reply is None or self._spent_space():
             exit_code = self._jail.end_interpreter()
-            reply = messages.Reply(exit_code)
             self.state_lost = True
             if self._jail.alive:
                 self._cgroup.freeze()
             self._drain()
+            reply = messages.Reply(exit_code, messages.hint_in(self.stderr))
         self._measure()
         self.exit_code = reply.exit_code
         self.exceeded = self.exceeded or self._spent_space()
@@ -130,4 +135,7 @@ class Cell:
         """The quota behind a failure, for those that make a call fail rather than kill."""
         if self._cgroup.refused_forks() > self._refusals_before:
             return "processes"
-        return None if os.fstatvfs(self._jail.directory).f_bavail else "disk_bytes"
+        return "disk_bytes" if self._had_disk and not self._has_disk() else None
+
+    def _has_disk(self) -> bool:
+        return os.fstatvfs(self._jail.directory).f_bavail > 0

@@ -49,9 +49,13 @@ class Egress:
             taken, self._traffic = self._traffic, Traffic()
         return taken
 
+    def is_calling(self) -> bool:
+        """Whether this is the proxy's thread, on which `on_decision` is called."""
+        return self._thread is threading.current_thread()
+
     def close(self) -> None:
         self._stop.set_result(None)
-        if self._thread is not None and self._thread is not threading.current_thread():
+        if self._thread is not None and not self.is_calling():
             self._thread.join(_STOP_SECONDS)
 
     def _run(self, listener: socket.socket) -> None:

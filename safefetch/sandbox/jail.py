@@ -164,19 +164,21 @@ class Jail:
                 for leftovers in (self.replies, *self._unread):
                     read_ready(leftovers, 1 << 24)
                 return report.exit_code
-        self.alive = False
-        self.cgroup.kill(spare=self._monitors)
+        self.kill()
         return -signal.SIGKILL
 
-    def _end_processes(self) -> None:
-        # The monitors are spared at first, so that each reaps its child and none is orphaned.
+    def kill(self) -> None:
+        self.alive = False
+        # bubblewrap's monitors are spared, so that each reaps its child and none is orphaned.
         self.cgroup.kill(spare=self._monitors)
+
+    def _end_processes(self) -> None:
+        self.kill()
         if not self._monitors:
             self._process.kill()  # it did not start, and may not have joined the cgroup
         self._process.wait()
 
     def close(self) -> None:
-        self.alive = False
         self._cleanup.close()
 
 

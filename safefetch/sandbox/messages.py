@@ -17,6 +17,11 @@ _REQUEST_HEAD = struct.Struct("!II")  # cell number, length of the source
 _REPLY = struct.Struct("!IhB")  # cell number, exit code, index into _HINTS
 _HINTS: tuple[QuotaName | None, ...] = (None, "memory_bytes", "open_files", "disk_bytes")
 _LAST_SIGNAL = 64
+_LAST_LINES: dict[bytes, QuotaName] = {
+    b"MemoryError": "memory_bytes",
+    b"[Errno 24]": "open_files",
+    b"[Errno 28]": "disk_bytes",
+}
 
 # One byte more than a reply, so that a reply with something after it is seen to be wrong.
 READ_SIZE = _REPLY.size + 1
@@ -59,3 +64,9 @@ def parse_reply(data: bytes, cell: int) -> Reply:
     if not -_LAST_SIGNAL <= exit_code <= 255 or hint >= len(_HINTS):
         raise BadMessage("a reply holds a value that is out of range")
     return Reply(exit_code, _HINTS[hint])
+
+
+def hint_in(stderr: bytes | bytearray) -> QuotaName | None:
+    """The hint for a program that replaced the interpreter, and so left only a traceback."""
+    last_line = stderr[-1000:].rstrip().rpartition(b"\n")[2]
+    return next((name for text, name in _LAST_LINES.items() if text in last_line), None)

@@ -47,7 +47,7 @@ class Sandbox:
         self._settings = Settings(policy=policy, quotas=quotas or Quotas(), **options)
         self._jail: Jail | None = None
         self._egress: Egress | None = None
-        self._cells = 0
+        self._cells = self._open_turns = 0
         self._closed = False
         self._lock = threading.RLock()  # a callback or a signal handler may use the sandbox
         self._owner = os.getpid()
@@ -99,10 +99,14 @@ class Sandbox:
     def close(self) -> None:
         """End every process and discard every file. A cell that is running is killed."""
         self._closed = True
-        if self._owner == os.getpid():
+        # From `on_decision`, waiting for the cell could be waiting for the proxy.
+        if self._owner == os.getpid() and not (self._egress and self._egress.is_calling()):
             with self._lock:
-                if self._jail is not None:
-                    self._release()
+                self._release_if_closed()
+
+    def _release_if_closed(self) -> None:
+        if self._closed and self._jail is not None and not self._open_turns:
+            self._release()
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[Jail]:
@@ -111,7 +115,12 @@ class Sandbox:
         with self._lock:
             if self._closed:
                 raise SandboxError("the sandbox is closed")
-            yield self._jail or self._start()
+            self._open_turns += 1
+            try:
+                yield self._jail or self._start()
+            finally:
+                self._open_turns -= 1
+                self._release_if_closed()
 
     def _start(self) -> Jail:
         if sys.platform != "linux":
@@ -129,7 +138,7 @@ class Sandbox:
                 env = {**egress.ENVIRONMENT, **settings.env}
                 jail.start(settings.cgroup, env, settings.shared_paths, egress.PORT)
                 stack.callback(self._egress.close)
-                self._egress.start(jail.listener)
+                self._egress.start(jail.listener.dup())
             # Also when the sandbox is dropped, or the application exits, without a close.
             self._release = weakref.finalize(self, _close_in, self._owner, stack.pop_all())
         self._jail = jail

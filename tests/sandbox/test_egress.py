@@ -1,0 +1,144 @@
+import threading
+
+import pytest
+
+from safefetch import Decision, Policy, PolicyError
+from safefetch.proxy import Limits
+from safefetch.sandbox import Sandbox
+from safefetch.sandbox.traffic import MAX_KEPT, Traffic
+from tests.sandbox.support import eventually, footprint, is_running, output
+from tests.support.origin import authority, redirect, reply
+
+CLIENTS = {
+    "urllib": "import urllib.request\nprint(urllib.request.urlopen({!r}).read().decode())",
+    "requests": "import requests\nr = requests.get({!r})\nr.raise_for_status()\nprint(r.text)",
+    "httpx": "import httpx\nprint(httpx.get({!r}, follow_redirects=True).raise_for_status().text)",
+}
+every_client = pytest.mark.parametrize("client", CLIENTS.values(), ids=CLIENTS)
+both_schemes = pytest.mark.parametrize("tls", [False, True], ids=["http", "https"])
+
+
+@pytest.fixture
+def allow(start, origins):
+    """Starts a sandbox that may reach these hosts, and that trusts the test authority."""
+
+    def allow(*hosts, **options):
+        env = {"SSL_CERT_FILE": "ca.pem", "REQUESTS_CA_BUNDLE": "ca.pem"}
+        policy = origins.policy(allow_hosts=hosts)
+        box = start(policy=policy, resolver=origins.resolve, env=env, **options)
+        box.write_file("ca.pem", authority().cert_pem.bytes())
+        return box
+
+    return allow
+
+
+@every_client
+@both_schemes
+def test_only_listed_hosts_and_no_internal_one_are_reached(allow, origins, client, tls):
+    listed, unlisted = origins.start(tls=tls), origins.start("other", tls=tls)
+    internal = origins.internal(tls=tls)
+    box = allow(listed.name, internal.name)
+
+    result = box.run(client.format(listed.url))
+    assert (result.stdout.strip(), result.ok, result.refused) == ("hello", True, ())
+    assert [decision.url for decision in result.allowed] == [listed.url]
+
+    result = box.run(client.format(unlisted.url))
+    assert (result.ok, result.allowed) == (False, ())
+    assert [(d.host, d.reason) for d in result.refused] == [(unlisted.name, "host_not_allowed")]
+    assert "403" in result.stderr
+    assert unlisted.name not in origins.lookups
+
+    result = box.run(client.format(listed.serve(redirect(internal.url))))
+    assert not result.ok
+    assert [(d.host, d.reason) for d in result.refused] == [(internal.name, "private_address")]
+    assert origins.INTERNAL not in repr(result)
+    assert unlisted.connections == internal.connections == 0
+
+
+def test_direct_sockets_and_dns_reach_nothing(allow, origins):
+    listed, internal = origins.start(), origins.internal()
+    box = allow(listed.name)
+    for origin in (listed, internal):
+        code = f"import socket\nsocket.create_connection({(origin.address, origin.port)})"
+        assert "ConnectionRefusedError" in box.run(code).stderr
+    assert "gaierror" in box.run(f"socket.getaddrinfo({listed.name!r}, 80)").stderr
+    assert listed.connections == internal.connections == 0
+    assert origins.lookups == []
+
+
+def test_each_sandbox_has_its_own_policy(allow, origins):
+    origin = origins.start()
+    anywhere, nowhere = allow("*"), allow()
+    assert not nowhere.run(CLIENTS["urllib"].format(origin.url)).ok
+    assert origin.connections == 0
+    assert anywhere.run(CLIENTS["urllib"].format(origin.url)).ok
+
+
+def test_egress_outlives_the_interpreter(allow, origins):
+    origin = origins.start()
+    box = allow(origin.name)
+    assert box.run("import os\nos._exit(1)").state_lost
+    assert output(box, CLIENTS["urllib"].format(origin.url)) == "hello"
+
+
+def test_the_operator_gets_addresses_and_counts(allow, origins):
+    listed, internal = origins.start(), origins.internal()
+    decisions, records = [], []
+    box = allow("*", on_decision=decisions.append, on_audit=records.append)
+    box.run("\n".join(CLIENTS["urllib"].format(o.url) for o in (listed, listed, internal)))
+    assert [d.address for d in decisions] == [origins.PUBLIC, origins.PUBLIC, origins.INTERNAL]
+    assert [(r.allowed, r.refused) for r in records] == [({listed.url: 2}, {internal.url: 1})]
+
+
+def test_the_bytes_that_the_proxy_relays_are_capped(allow, origins):
+    origin = origins.start()
+    box = allow(origin.name, proxy_limits=Limits(max_total_bytes=500_000))
+    assert box.run(CLIENTS["urllib"].format(origin.serve(reply(b"x" * 100_000)))).ok
+    assert not box.run(CLIENTS["urllib"].format(origin.serve(reply(b"x" * 900_000)))).ok
+
+
+def test_closing_ends_the_proxy_and_its_connections(allow, origins):
+    origin = origins.start()
+    before = set(threading.enumerate())
+    box = allow(origin.name)
+    (proxy,) = set(threading.enumerate()) - before
+    code = f"import httpx\nkept = httpx.Client()\nkept.get({origin.url!r})"
+    output(box, code)
+    assert origin.open
+    box.close()
+    assert not proxy.is_alive()
+    eventually(lambda: not origin.open)
+
+
+def test_closing_at_the_first_refusal(allow, origins):
+    box = allow(on_decision=lambda _: box.close())
+    pids, _ = footprint(box)
+    fetch = f"import urllib.request as u, time\ntry: u.urlopen({origins.start().url!r})\n"
+    result = box.run(fetch + "finally: time.sleep(50)")
+    assert (result.state_lost, len(result.refused)) == (True, 1)
+    assert not any(map(is_running, pids))
+
+
+def test_an_upstream_proxy_is_used(allow, origins):
+    upstream, origin = origins.start("proxy"), origins.start()
+    address = f"http://{upstream.address}:{upstream.port}"
+    box = allow(origin.name, proxy=address, proxy_resolves=True)
+    assert output(box, CLIENTS["urllib"].format(origin.url + "/page")) == "hello"
+    assert [seen.target for seen in upstream.requests] == [origin.url + "/page"]
+    assert origin.connections == 0
+
+
+def test_a_policy_must_list_its_hosts():
+    with pytest.raises(PolicyError, match="needs allow_hosts"):
+        Sandbox(policy=Policy())
+
+
+def test_a_flood_of_refusals_is_bounded_and_hides_nothing_allowed():
+    traffic = Traffic()
+    for n in range(3 * MAX_KEPT):
+        traffic.add(Decision(False, "host_not_allowed", f"http://{n}.test", None, 80, None, ""))
+    traffic.add(Decision(True, "allowed", "http://a.test", None, 80, None, ""))
+    assert len(traffic.refused.decisions) == MAX_KEPT
+    assert traffic.refused.counts["other"] == 2 * MAX_KEPT
+    assert traffic.allowed.counts == {"http://a.test": 1}

@@ -1,0 +1,190 @@
+import contextlib
+import gc
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from safefetch import Policy
+from safefetch.sandbox import Sandbox, SandboxError
+from tests.sandbox.support import (
+    children,
+    eventually,
+    footprint,
+    is_running,
+    ordinary_user,
+    output,
+)
+
+pytestmark = pytest.mark.usefixtures("can_sandbox")
+
+DAEMON = "import subprocess\nsubprocess.Popen(['sleep', '100'], start_new_session=True)"
+APPLICATION = f"""
+import json, os, threading, time
+from safefetch.sandbox import Sandbox
+box = Sandbox()
+assert box.run({DAEMON!r}).ok
+def report():
+    cgroup = box._jail.cgroup
+    print(json.dumps([os.getpid(), list(cgroup.processes()), cgroup.directories]), flush=True)
+"""
+
+
+def mounts():
+    return Path("/proc/self/mountinfo").read_text()
+
+
+def remains(pids, directories):
+    return list(filter(os.path.exists, [*(f"/proc/{pid}" for pid in pids), *directories]))
+
+
+@contextlib.contextmanager
+def application(code, prefix=()):
+    """Runs a program that holds a sandbox; gives its id, the sandbox's and the cgroups."""
+    arguments = [*prefix, sys.executable, "-c", APPLICATION + textwrap.dedent(code)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(arguments, cwd="/", **pipes) as process:
+        yield json.loads(process.stdout.readline())
+
+
+def test_twenty_at_once_leave_nothing_behind():
+    gc.collect()
+    before = mounts(), children(os.getpid())
+    descriptors = len(os.listdir("/proc/self/fd"))
+    boxes = [Sandbox(Policy(allow_hosts=[]) if n % 2 else None) for n in range(20)]
+    with contextlib.ExitStack() as stack:
+        with ThreadPoolExecutor(20) as pool:
+            list(pool.map(stack.enter_context, boxes))
+            list(pool.map(output, boxes, [f"n = {n}\n{DAEMON}" for n in range(20)]))
+        # The threads that started them have ended, which must not matter.
+        assert [output(box, "print(n)") for box in boxes] == [str(n) for n in range(20)]
+        footprints = list(map(footprint, boxes))
+        assert all(len(remains(*each)) >= 5 for each in footprints)
+    assert [remains(*each) for each in footprints] == [[]] * 20
+    assert mounts() == before[0]
+    assert children(os.getpid()) <= before[1]
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+
+
+SITUATIONS = {
+    "between cells": "report(); input()",
+    "during a cell": """
+        threading.Timer(0.2, report).start()
+        box.run('import time; time.sleep(50)')
+    """,
+    "with a fork that lives on": """
+        if not os.fork():
+            os.read(0, 1)
+            os._exit(0)
+        report(); input()
+    """,
+}
+
+
+@pytest.mark.parametrize("code", SITUATIONS.values(), ids=SITUATIONS)
+@pytest.mark.parametrize("user", [contextlib.nullcontext, ordinary_user], ids=["us", "ordinary"])
+def test_a_killed_application_leaves_nothing_behind(code, user):
+    before = mounts()
+    with user() as prefix, application(code, prefix or ()) as (pid, pids, directories):
+        assert all(map(is_running, pids))
+        helpers = children(pid)
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda: not any(map(is_running, pids)) and not remains([], directories))
+        eventually(lambda: sum(map(is_running, helpers)) == ("fork" in code))
+    assert mounts() == before
+
+
+def test_the_next_start_sweeps_up_if_the_watchdog_was_killed_too():
+    with application("report(); input()") as (pid, pids, directories):
+        (watchdog,) = children(pid) - set(pids)
+        os.kill(watchdog, signal.SIGKILL)
+        with Sandbox():
+            assert all(map(is_running, pids))  # its owner lives, so it is not stale
+        os.kill(pid, signal.SIGKILL)
+    with Sandbox():
+        eventually(lambda: not any(map(is_running, pids)) and not remains([], directories))
+
+
+def test_an_application_that_exits_without_closing():
+    with application("report()") as (_, pids, directories):
+        pass
+    assert remains(pids, directories) == []
+
+
+def test_a_sandbox_that_is_dropped():
+    box = Sandbox(Policy(allow_hosts=[]))
+    output(box, DAEMON)
+    left = footprint(box)
+    del box
+    gc.collect()
+    assert remains(*left) == []
+
+
+def test_a_fork_can_neither_use_nor_end_its_parents_sandbox():
+    code = """
+        if not os.fork():
+            try: box.run('')
+            except OSError: box.close(); raise SystemExit(0 if Sandbox().run('').ok else 1)
+            raise SystemExit(2)
+        assert os.wait()[1] == 0 and box.run('subprocess').ok
+        report()
+    """
+    with application(code) as (_, pids, _):
+        assert pids
+
+
+def test_a_daemon_with_no_standard_streams_and_odd_signals():
+    code = """
+        import signal, sys
+        sys.stdout = open(os.dup(1), 'w')
+        os.closerange(0, 3); os.umask(0o077)
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        with Sandbox() as box:
+            box.write_file('a/b', 'x')
+            result = box.run("import os; print(open('a/b').read()); os.kill(os.getpid(), 15)")
+            assert (result.stdout, result.exit_code) == ('x\\n', -15)
+            report()
+    """
+    with application(code) as (_, pids, directories):
+        pass
+    assert remains(pids, directories) == []
+
+
+def test_a_sandbox_that_was_killed_from_outside_says_so(box):
+    box.write_file("kept", b"x")
+    for pid in footprint(box)[0]:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    assert box.run("print(1)").state_lost
+    with pytest.raises(SandboxError, match="start a new one"):
+        box.run("print(1)")
+    assert box.read_file("kept") == b"x"
+
+
+def test_an_ordinary_user_gets_every_quota_files_and_egress():
+    program = """if 1:
+        import os
+        from safefetch.cli import main
+        from safefetch.sandbox import Sandbox
+        assert os.getuid() != 0 and main(['doctor']) == 0
+        with Sandbox() as box:
+            box.write_file('in/n', '3')
+            code = '''if 1:
+                import multiprocessing, numpy
+                ones = multiprocessing.Pool(2).apply(numpy.ones, [int(open('in/n').read())])
+                open('out', 'w').write(str(ones))
+            '''
+            print(box.run(code).stderr, box.read_file('out'))
+    """
+    with ordinary_user() as prefix:
+        arguments = [*prefix, sys.executable, "-c", program]
+        done = subprocess.run(arguments, cwd="/", capture_output=True, text=True)
+    assert done.stdout.endswith(" b'[1. 1. 1.]'\n"), done.stdout + done.stderr
+    assert done.stdout.count("enforced") == 7
