@@ -59,7 +59,7 @@ def kept(markdown):
 
 
 def with_markdownify(html):
-    """readabilipy's Python mode, which is its faster one: the other starts Node.js for each page."""
+    """readabilipy's Python mode; its other mode starts Node.js for each page."""
     article = readabilipy.simple_json_from_html_string(html, use_readability=False)
     return markdownify.markdownify(article["content"], heading_style="ATX")
 

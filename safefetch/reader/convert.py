@@ -10,6 +10,7 @@ from safefetch.reader.document import Unreadable
 from safefetch.reader.findings import Findings
 from safefetch.reader.formats import format_of, media_type_of
 from safefetch.reader.html import from_xhtml, html_to_text
+from safefetch.reader.images import without_images
 from safefetch.rules.text import decode_text
 
 # Links made absolute and spanned cells can make far more Markdown than there was HTML.
@@ -30,8 +31,10 @@ def convert(body: bytes, content_type: str, url: str) -> dict[str, Any]:
     if len(text) > limit:
         findings.notes.append(f"The text was cut after {limit} of its {len(text)} characters.")
     markdown = without_unseen(text[:limit], findings.hide)
+    model_text = without_images(markdown, media_type)
     return {
         "markdown": markdown,
+        "model_text": None if model_text == markdown else model_text,
         "content_type": media_type,
         "title": findings.title,
         "description": findings.description,

@@ -7,11 +7,12 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import httpx
 
 from safefetch.reader.characters import one_line
+from safefetch.reader.images import without_images
 
 PAGE_CHARS = 20_000
 _MAX_TITLE_CHARS = 300
@@ -19,13 +20,6 @@ _MAX_URL_CHARS = 2_000
 
 _BOUNDARY = "untrusted-content"
 _BOUNDARY_LOOK_ALIKE = re.compile(rf"<(?=[\s/]{{0,8}}{_BOUNDARY})", re.IGNORECASE)
-_FENCE = re.compile(r"(?:[ >]|[-*+] |\d{1,9}[.)] )*+(`{3,}+(?!.*`)|~{3,}+)(.*)")
-_CODE_OR_IMAGE = re.compile(
-    r"\\.|(?P<ticks>`++)(?:[^`]{1,1000}+`*?){1,8}?(?<!`)(?P=ticks)(?!`)"
-    r"|!\[(?P<alt>(?:[^\[\]\\]|\\.)*+)\]\((?:[^()]|\([^()]*+\))*+\)"
-    r"|(?P<other>!(?=\[)|<(?=img\b))",
-    re.IGNORECASE,
-)
 
 
 class Unreadable(httpx.HTTPError):
@@ -58,6 +52,16 @@ class Document:
     open_graph: dict[str, str] = field(default_factory=dict, hash=False)
     content_type: str = "text/html"
     notes: tuple[str, ...] = ()
+
+    @classmethod
+    def _from_conversion(cls, url: str, fields: dict[str, Any]) -> Self:
+        text = fields.pop("model_text")
+        fields["hidden"] = tuple(Hidden(*piece) for piece in fields["hidden"])
+        fields["notes"] = tuple(fields["notes"])
+        document = cls(url, **fields)
+        # The worker has done this already, under the deadline.
+        vars(document)["_text"] = document.markdown if text is None else text
+        return document
 
     def for_model(self, start: int = 0, max_chars: int | None = PAGE_CHARS) -> str:
         """One page of the text, from character `start`, marked as untrusted data.
@@ -110,38 +114,8 @@ class Document:
 
     @cached_property
     def _text(self) -> str:
-        is_markdown = self.content_type.endswith(("html", "xhtml+xml", "markdown"))
-        return _without_images(self.markdown) if is_markdown else self.markdown
+        return without_images(self.markdown, self.content_type)
 
 
 def _shortened(text: str, limit: int) -> str:
     return one_line(text[:limit]) + ("…" if len(text) > limit else "")
-
-
-def _without_images(markdown: str) -> str:
-    """Replace images with their alt text: a chat window that shows one calls its server."""
-    if "![" not in markdown and "<img" not in markdown.lower():
-        return markdown
-    lines = markdown.split("\n")
-    open_fence = ""
-    for number, line in enumerate(lines):
-        fence = _FENCE.match(line) if "```" in line or "~~~" in line else None
-        if open_fence:
-            if fence and fence[1].startswith(open_fence) and not fence[2].strip():
-                open_fence = ""
-        elif fence:
-            open_fence = fence[1]
-        elif "![" in line or "<" in line:
-            # The second pass disarms an image that the first one's alt texts put together.
-            lines[number] = _CODE_OR_IMAGE.sub(_disarmed, _CODE_OR_IMAGE.sub(_alt_text, line))
-    return "\n".join(lines)
-
-
-def _alt_text(match: re.Match[str]) -> str:
-    return match[0] if match["alt"] is None else match["alt"]
-
-
-def _disarmed(match: re.Match[str]) -> str:
-    if match["other"] == "<":
-        return "&lt;"
-    return f"! {match[0][1:]}" if match[0].startswith("!") else match[0]

@@ -23,6 +23,7 @@ _OPTIONS = html_to_markdown.ConversionOptions(
 )
 _OPEN_GRAPH_URLS = {"audio", "image", "secure_url", "url", "video"}
 _MAX_OPEN_GRAPH_KEYS = 100
+_REFRESH = re.compile(r"""[\d.\s]*+[;,]\s*+(?:url\s*+=\s*+)?+['"]?+([^'"]+)""", re.IGNORECASE)
 _SELF_CLOSED = re.compile(r"<(?!br\b)([\w:-]++)([^<>]*+)(?<=/)>")
 
 
@@ -38,12 +39,15 @@ def html_to_text(html: str, url: str, findings: Findings) -> str:
     for comment in tree.outer_comments(html):
         findings.hide("comment", comment)
     plain = Writer(visibility, base_url, findings).write(elements[0])
+    refresh = _refresh_target(elements, base_url)
     del elements, visibility
     result = html_to_markdown.convert(plain, _OPTIONS)
     if result.warnings:
         findings.notes.append("Part of the page could not be converted and may be missing.")
     markdown = (result.content or "").strip("\n")
     if not markdown:
+        if refresh:
+            return f"[This page redirects](<{refresh}>)"
         findings.notes.append("The page shows no text. It may need JavaScript.")
     return markdown
 
@@ -73,6 +77,14 @@ def _as_seen(html: str, findings: Findings) -> tuple[list[Element], Visibility]:
             findings.hide("container_used", findings.notes[-1])
             return unscripted, without_scripts
     return elements, visibility
+
+
+def _refresh_target(elements: list[Element], base_url: str) -> str:
+    for element in elements:
+        is_refresh = element.tag == "meta" and element.keyword("http-equiv") == "refresh"
+        if is_refresh and (target := _REFRESH.match(element.get("content"))):
+            return absolute_url(base_url, target[1])
+    return ""
 
 
 def _read_metadata(elements: list[Element], url: str, findings: Findings) -> str:

@@ -49,12 +49,13 @@ _WRITTEN_AS = {
     "menu": "ul",
     "strike": "s",
 }
-_EMPTY = {"br", "hr", "iframe", "img", "input"}
+_EMPTY = {"br", "frame", "hr", "iframe", "img", "input"}
 _SPACED = {"button", "label", "option", "select", "text"}
 _BLOCK_DISPLAYS = {"block", "flex", "flow-root", "grid", "list-item", "table", "table-row"}
 _SPACING_DISPLAYS = {"flex", "grid", "inline-flex", "inline-grid", "table-row"}
 _LINK_SCHEMES = ("http:", "https:", "mailto:", "tel:", "ftp:")
 _LANGUAGE = re.compile(r"(?:^|\s)(?:language|lang|highlight(?:-source)?)-([\w+#-]{1,20})(?!\S)")
+_NO_BRACKETS = str.maketrans("[]", "()")
 _NOT_LANGUAGES = {"default", "none", "text"}
 
 
@@ -92,7 +93,8 @@ class Writer:
             else:
                 stack.append(self._element(child))
         self._hide("", "")
-        return "".join(self._out)
+        # In Markdown, a link straight after "!" would be an image.
+        return "".join(self._out).replace("!<a ", "! <a ")
 
     def _element(self, element: Element) -> Iterator[Element]:
         if element.tag == "#comment":
@@ -257,9 +259,11 @@ class Writer:
             self._out.append("\n" if self._in_pre else f"<{tag}>")
         elif tag == "input" and kind == "checkbox" and self._open and self._open[-1].tag == "li":
             self._out.append("[x] " if "checked" in element.attributes else "[ ] ")
+        elif tag in ("frame", "iframe") and (url := self._absolute(element, "src")):
+            self._show(f'<p><a href="{escape(url)}">Embedded page</a></p>')
         elif text:
             url = self._absolute(element, "src") if tag == "img" and not self._in_pre else ""
-            image = f'<img src="{escape(url)}" alt="{escape(text)}">'
+            image = f'<img src="{escape(url)}" alt="{escape(text.translate(_NO_BRACKETS))}">'
             self._show(image if url.startswith("http") else f" {escape(text)} ")
 
     def _absolute(self, element: Element, attribute: str) -> str:

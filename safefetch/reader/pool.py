@@ -82,6 +82,7 @@ class _Worker:
 class Workers:
     def __init__(self) -> None:
         self._workers: set[_Worker] = set()
+        self._is_exiting = False
         self.forget()
 
     def forget(self) -> None:
@@ -95,6 +96,7 @@ class Workers:
         self._free = 0  # threads that are idle or starting a process
 
     def kill(self) -> None:
+        self._is_exiting = True
         for worker in list(self._workers):
             worker.process.kill()
 
@@ -131,20 +133,21 @@ class Workers:
                 job.worker = None
 
     def _grow(self, demand: int) -> None:
-        if self._free < demand and self._threads < MAX_WORKERS:
+        if self._free < demand and self._threads < MAX_WORKERS and not self._is_exiting:
             start_on_thread(self._drive)
             self._threads += 1
             self._free += 1
 
     def _drive(self) -> None:
         """Run one process. It is given a job once it is ready, so no deadline cuts its start."""
-        worker = None
+        worker, is_spent = None, False
         try:
             worker = _Worker()
             self._workers.add(worker)
             worker.wait_until_ready()
-            while (job := self._next_job(worker)) and self._run(worker, job):
-                pass
+            while not is_spent and (job := self._next_job(worker)):
+                is_spent = not self._run(worker, job)
+                del job  # or an idle thread would hold on to the last page
         except OSError as error:
             with self._changed:
                 if self._waiting:
@@ -158,7 +161,7 @@ class Workers:
             with self._changed:
                 self._threads -= 1
                 self._free -= 1
-                self._grow(demand=len(self._waiting))
+                self._grow(demand=max(len(self._waiting), is_spent))
 
     def _next_job(self, worker: _Worker) -> _Job | None:
         with self._changed:

@@ -9,10 +9,9 @@ import httpx
 
 from safefetch.fetch.options import FetchOptions, UrlLike, check_names
 from safefetch.fetch.session import Session
-from safefetch.net.exchange import Exchange
 from safefetch.net.pool import Pool
 from safefetch.net.runtime import BLOCKING, Runtime, TimeUp, current_async_runtime, run_blocking
-from safefetch.reader.document import Document, Hidden, Unreadable
+from safefetch.reader.document import Document, Unreadable
 from safefetch.reader.formats import format_of, media_type_of
 from safefetch.reader.pool import WORKERS
 from safefetch.rules.decision import report_refusal
@@ -78,13 +77,7 @@ async def _read(url: UrlLike, options: Mapping[str, Any], runtime: Runtime) -> D
         await exchange.aclose()
     if "error" in reply:
         raise Unreadable(f"Cannot read {final.shown}: {reply['error']}.")
-    return _document(reply["document"], exchange)
-
-
-def _document(fields: dict[str, Any], exchange: Exchange) -> Document:
-    fields["hidden"] = tuple(Hidden(text, kind) for text, kind in fields["hidden"])
     if exchange.truncated:
-        size = exchange.hop.budget.caps.budget_bytes
-        fields["notes"].append(f"Only the first {size} bytes were fetched.")
-    fields["notes"] = tuple(fields["notes"])
-    return Document(url=exchange.hop.request.url.href, **fields)
+        note = f"Only the first {budget.caps.budget_bytes} bytes were fetched."
+        reply["document"]["notes"].append(note)
+    return Document._from_conversion(final.href, reply["document"])

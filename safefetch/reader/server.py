@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from dataclasses import replace
 from importlib.metadata import version
 from typing import Annotated, Unpack
 
@@ -53,9 +52,14 @@ class _Shelf:
         self._documents.move_to_end(url)
         while len(self._documents) > 1 and (
             len(self._documents) > _MAX_KEPT_DOCUMENTS
-            or sum(len(kept.markdown) for kept in self._documents.values()) > _MAX_KEPT_CHARS
+            or sum(map(_size, self._documents.values())) > _MAX_KEPT_CHARS
         ):
             self._documents.popitem(last=False)
+
+
+def _size(document: Document) -> int:
+    texts = (document.markdown, document.title, document.description, *document.hidden)
+    return sum(map(len, texts)) + sum(map(len, document.open_graph.values()))
 
 
 def build_server(page_chars: int = PAGE_CHARS, **options: Unpack[ReadOptions]) -> MCPServer:
@@ -77,10 +81,7 @@ def build_server(page_chars: int = PAGE_CHARS, **options: Unpack[ReadOptions]) -
         url = url.strip()
         document = shelf.find(url) if start else None
         try:
-            if document is None:
-                whole = await read_async(url, **options)
-                title = whole.title[:PAGE_CHARS]
-                document = replace(whole, title=title, hidden=(), description="", open_graph={})
+            document = document or await read_async(url, **options)
             shelf.keep(url, document)
             return document.for_model(start, page_chars)
         except (httpx.HTTPError, ValueError) as error:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 
-from selectolax.lexbor import LexborHTMLParser, LexborNode
+from selectolax.lexbor import LexborHTMLParser, LexborNode, SelectolaxError
 
 from safefetch.reader.findings import Findings
 from safefetch.reader.names import names
@@ -18,6 +19,8 @@ _CONTAINERS = names(
     "figcaption figure footer header hgroup main menu nav ol search section summary table "
     "ul"
 )
+_CONTAINER_START = re.compile(rf"<(?:{'|'.join(_CONTAINERS)})[\s/>]", re.IGNORECASE)
+_BARE_CONTAINERS = re.compile(rf"(?:</?(?:{'|'.join(_CONTAINERS - {'dialog'})})>)++", re.IGNORECASE)
 _ITEM_OF = {"td": "table", "th": "table", "tr": "table", "li": "ul", "dd": "dl", "dt": "dl"}
 _MARKUP = re.compile(
     r"<(?:!--.*?(?:-->|\Z)|(?:script|style|textarea)\b.*?(?:</(?:script|style|textarea)|\Z)"
@@ -69,7 +72,10 @@ class Element:
 
 def parse(html: str, *, scripting: bool) -> list[Element]:
     """Every element of the page, the root first, as a browser would arrange them."""
-    root = LexborHTMLParser(html, scripting=scripting).root
+    try:
+        root = LexborHTMLParser(html, scripting=scripting).root
+    except SelectolaxError:  # any text is HTML, so only an allocation can have failed
+        raise MemoryError from None
     assert root is not None
     parent = Element("html", root.attributes, None, 0)
     elements = [parent]
@@ -109,36 +115,33 @@ def _comment(node: LexborNode, parent: Element) -> Element:
 
 def outer_comments(html: str) -> list[str]:
     """The comments before the first tag and after `</html>`, which lie outside the tree."""
-    before = re.match(r"(?:\s|<!--.*?-->|<![^>]*+>|<\?[^>]*+>)*+", html, re.DOTALL)
+    before = re.match(r"(?:\s|<!--.*?(?:-->|\Z)|<![^>]*+>|<\?[^>]*+>)*+", html, re.DOTALL)
     _, closed, after = html.rpartition("</html>")
     outside = (before[0] if before else "") + (after if closed else "")
     return re.findall(r"<!--(.*?)(?:-->|\Z)", outside, re.DOTALL)
 
 
 def within_nesting_limit(html: str, findings: Findings) -> str:
-    """`html` less whatever lies over `MAX_NESTING` blocks deep, where parsing is quadratic."""
-    if html.count("<") <= MAX_NESTING or not _may_nest_deeply(html):
+    """`html` with nothing over `MAX_NESTING` blocks deep, where parsing is quadratic."""
+    if html.count("<") <= MAX_NESTING or len(_CONTAINER_START.findall(html)) <= MAX_NESTING:
         return html
-    kept: list[str] = []
-    dropped: list[str] = []
-    position, too_deep = 0, False
+    edges = [0]
     for tag, depth in _depths(html):
-        if (depth > MAX_NESTING) != too_deep:
-            edge = tag.end() if too_deep else tag.start()
-            (dropped if too_deep else kept).append(html[position:edge])
-            position, too_deep = edge, not too_deep
-    (dropped if too_deep else kept).append(html[position:])
-    if text := _MARKUP.sub(" ", " ".join(dropped)).strip():
+        if (depth > MAX_NESTING) == (len(edges) % 2 == 1):
+            closes_only_this = depth == MAX_NESTING and (tag[2] or "").lower() in _CONTAINERS
+            edges.append(tag.end() if closes_only_this else tag.start())
+    parts = [html[start:end] for start, end in pairwise([*edges, len(html)])]
+    dropped = []
+    for number in range(1, len(parts), 2):
+        # Bare tags can go and their text stay. One with attributes may be hiding its text.
+        parts[number] = _BARE_CONTAINERS.sub("<br>", parts[number])
+        if _CONTAINER_START.search(parts[number]):
+            dropped.append(_MARKUP.sub(" ", parts[number]))
+            parts[number] = ""
+    if text := " ".join(dropped).strip():
         findings.hide("too_deep", text)
         findings.notes.append(f"Text nested over {MAX_NESTING} elements deep was left out.")
-    return "".join(kept)
-
-
-_CONTAINER_START = re.compile(f"<(?:{'|'.join(sorted(_CONTAINERS))})\\b", re.IGNORECASE)
-
-
-def _may_nest_deeply(html: str) -> bool:
-    return len(_CONTAINER_START.findall(html)) > MAX_NESTING
+    return "".join(parts)
 
 
 def _depths(html: str) -> Iterator[tuple[re.Match[str], int]]:

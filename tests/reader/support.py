@@ -1,9 +1,10 @@
 import io
+import re
 
 from pypdf import PdfWriter
 from pypdf.generic import ContentStream, DictionaryObject, NameObject
 
-from safefetch.reader import Document, Hidden
+from safefetch.reader import Document
 from safefetch.reader.convert import convert
 from tests.support.origin import reply
 
@@ -13,8 +14,7 @@ URL = "https://www.site.test/docs/page.html"
 def converted(body, content_type="text/html; charset=utf-8"):
     """The conversion alone, in this process."""
     fields = convert(body.encode() if isinstance(body, str) else body, content_type, URL)
-    fields["hidden"] = tuple(Hidden(*piece) for piece in fields["hidden"])
-    return Document(URL, **fields)
+    return Document._from_conversion(URL, fields)
 
 
 def typed(body, content_type="text/html; charset=utf-8", status=200):
@@ -50,3 +50,8 @@ def _dictionary(**entries):
             for key, value in entries.items()
         }
     )
+
+
+def inside(for_model):
+    """What lies within the boundary."""
+    return re.search(r"^<(untrusted-content-\w+)>\n(.*)\n</\1>$", for_model, re.S | re.M)[2]

@@ -226,7 +226,12 @@ class Cascade:
 
     def _apply(self, selector: Selector, found: list[Declaration], context: _Context) -> None:
         if selector.pseudo_element in ("before", "after"):
-            painted = [each for each in found if each.name.startswith("background")]
+            painted = [
+                each
+                for each in found
+                if each.name.startswith("background")
+                and word(each.value[0]) not in ("none", "transparent")
+            ]
             found = [Declaration(BACKDROP, each.value) for each in painted[:1]]
         elif selector.pseudo_element:
             return

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import NamedTuple
 
 from safefetch.reader.css import geometry
@@ -69,6 +69,9 @@ class Look:
     unseen: str = ""  # why its own text cannot be seen
 
 
+_fields = attrgetter(*(each.name for each in fields(Look)))
+
+
 def canvas(*, is_known: bool, is_dark: bool) -> Look:
     if not is_known:
         return Look(None, None)
@@ -76,7 +79,7 @@ def canvas(*, is_known: bool, is_dark: bool) -> Look:
 
 
 def derive(parent: Look, traits: Traits, style: Style) -> Look:
-    look = copy(parent)
+    look = Look(*_fields(parent))
     look.display, look.is_layered, look.paints = style.keyword("display"), False, False
     if not look.removed:
         look.variables = style.variables
@@ -87,7 +90,8 @@ def derive(parent: Look, traits: Traits, style: Style) -> Look:
         _set_place(look, traits, style, scale)
         _set_colours(look, traits, style)
     look.unseen = look.removed or _why_unseen(look)
-    return look
+    # Most elements change nothing. Sharing the look lets their children share work too.
+    return parent if _fields(look) == _fields(parent) else look
 
 
 def _why_unseen(look: Look) -> str:
@@ -146,7 +150,7 @@ def _set_presence(look: Look, traits: Traits, style: Style, scale: Scale) -> Non
         look.removed = "display"
     elif look.opacity <= _FAINTEST:
         look.removed = "opacity"
-    elif geometry.is_collapsed(traits.tag, style, scale):
+    elif style.values and geometry.is_collapsed(traits.tag, style, scale):
         look.removed = "size"
 
 

@@ -147,6 +147,8 @@ class SelectorParser:
             raise InvalidSelector
         name = tokens[0].lower_value
         pool = self.index.with_attribute(name)
+        if len(tokens) == 1 and name == "open":
+            return self._state(name, is_subject=False), self.index.elements
         if len(tokens) == 1:
             return lambda element: name in element.attributes, pool
         compare = _COMPARISONS.get(tokens[1].serialize())

@@ -1,0 +1,71 @@
+import pytest
+
+from safefetch.reader import Unreadable
+from tests.reader.support import converted, pdf, shown
+
+PDF = "application/pdf"
+BLACK_BOX = "0 0 612 792 re f\n"
+
+
+@pytest.mark.parametrize("content_type", [PDF, "application/octet-stream", "text/plain", ""])
+def test_a_pdf_becomes_text_however_it_is_labelled(content_type):
+    document = converted(pdf(shown("One"), shown("Two"), title="A\ntitle"), content_type)
+    assert document.markdown == "One\n\nTwo"
+    assert (document.title, document.description) == ("A title", "About it")
+    assert (document.content_type, document.notes) == (PDF, ())
+
+
+@pytest.mark.parametrize(
+    ("kind", "operations"),
+    [
+        ("colour", shown("SECRET", "1 g")),
+        ("colour", "q 1 g 0 0 612 792 re f Q " + shown("SECRET", "1 1 1 rg")),
+        ("colour", shown("SECRET", "0 0 0 0 k").replace("(SECRET) Tj", "[(SEC) (RET)] TJ")),
+        ("visibility", shown("SECRET", "3 Tr")),
+        ("size", shown("SECRET", size=0.5)),
+        ("size", f"q 0.01 0 0 0.01 0 0 cm {shown('SECRET')} Q "),
+        ("off_screen", shown("SECRET", at="-900 700")),
+    ],
+)
+def test_unseen_text_is_left_out_and_reported(kind, operations):
+    document = converted(pdf(operations + shown("Seen", at="72 600")), PDF)
+    assert document.markdown == "Seen"
+    assert [(piece.kind, piece) for piece in document.hidden] == [(kind, "SECRET")]
+
+
+@pytest.mark.parametrize(
+    "operations",
+    [
+        BLACK_BOX + shown("SHOWN", "1 g"),
+        shown("SHOWN", "3 Tr") + BLACK_BOX,  # the words of a scan
+        shown("SHOWN", "12 0 0 12 0 0 Tm", size=1, at="6 50"),
+        shown("SHOWN", "1 g 0 g"),
+        shown("SHOWN", "1 sc"),
+        shown("SHOWN", "1 g /P1 scn"),
+    ],
+)
+def test_look_alikes_stay(operations):
+    document = converted(pdf(operations), PDF)
+    assert (document.markdown, document.hidden) == ("SHOWN", ())
+
+
+def test_only_a_pdf_that_asks_for_a_password_is_refused():
+    assert converted(pdf(shown("Open"), password=""), PDF).markdown == "Open"
+    with pytest.raises(Unreadable, match="password"):
+        converted(pdf(shown("Shut"), password="secret"), PDF)
+
+
+def test_a_damaged_page_is_reported_and_the_rest_is_kept():
+    document = converted(pdf(shown("One"), "BT (never closed"), PDF)
+    assert document.markdown == "One"
+    assert "damaged" in document.notes[0]
+
+
+def test_a_pdf_without_text_says_so():
+    assert "scan" in converted(pdf(BLACK_BOX), PDF).notes[0]
+
+
+@pytest.mark.parametrize("body", [b"", b"%PDF-1.7\nnonsense", pdf(shown("a"))[:200], pdf()])
+def test_a_damaged_pdf_is_an_error(body):
+    with pytest.raises(Unreadable, match="damaged"):
+        converted(body, PDF)
