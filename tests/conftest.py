@@ -5,6 +5,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.interfaces import FETCHES, TRANSPORTS, Interface
 from tests.support.origin import Origins
 
 settings.register_profile(
@@ -59,3 +60,15 @@ def anyio_backend():
 def origins():
     with Origins() as started:
         yield started
+
+
+@pytest.fixture(params=[*FETCHES, *TRANSPORTS])
+def fetch(request, origins):
+    """Each client interface in turn."""
+    return Interface(request.param, origins)
+
+
+@pytest.fixture(params=FETCHES)
+def follow(request, origins):
+    """Each interface that reads URLs and follows redirects itself."""
+    return Interface(request.param, origins)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, cast
 
 import h11
@@ -20,6 +21,7 @@ from safefetch.rules.url import Url
 
 _PROTOCOL_ERRORS = (httpcore.RemoteProtocolError, httpcore.LocalProtocolError, h11.ProtocolError)
 _HEAD_TOO_LARGE = 431
+_MOST_CHUNKS_TO_DISCARD = 64
 
 
 class Connection:
@@ -59,6 +61,7 @@ class Connection:
                 response = self._core.handle_request(core_request)
         except _PROTOCOL_ERRORS as error:
             raise self._protocol_error(error) from None
+        self._has_read_body = False
         self._body: Any = response.stream
         self._chunks: Any = aiter(self._body) if self._is_async else iter(self._body)
         return cast(httpcore.Response, response)
@@ -70,19 +73,23 @@ class Connection:
             chunk = await anext(self._chunks, None) if self._is_async else next(self._chunks, None)
         except _PROTOCOL_ERRORS as error:
             raise self._protocol_error(error) from None
-        if chunk is not None:
+        if chunk is None:
+            self._has_read_body = True
+        else:
             self.wire.count_body(len(chunk))
         return chunk
 
     async def end_response(self) -> bool:
-        """Call when the body has been read. Returns whether another request may follow."""
-        body, self._body, self._chunks = self._body, None, None
+        """Drop what has arrived of the body. Returns whether another request may follow."""
         if self.wire.stream is None:  # a mock answered
             return False
+        if not self._has_read_body and not await self._discard_body():
+            return False
         if self._is_async:
-            await body.aclose()
+            await self._body.aclose()
         else:
-            body.close()
+            self._body.close()
+        self._body = self._chunks = None  # an idle connection must not keep a request's body alive
         return bool(self._core.is_idle()) and self.wire.ended_cleanly
 
     def is_stale(self) -> bool:
@@ -91,6 +98,15 @@ class Connection:
 
     def close(self) -> None:
         self.wire.close()
+
+    async def _discard_body(self) -> bool:
+        """Running httpcore's generators to their end, or into an error, leaves none suspended."""
+        self.wire.may_wait = False
+        with suppress(httpx.TransportError):
+            for _ in range(_MOST_CHUNKS_TO_DISCARD):
+                if await self.next_chunk() is None:
+                    return True
+        return False
 
     def _protocol_error(self, error: Exception) -> httpx.TransportError:
         shown = self.wire.url.shown

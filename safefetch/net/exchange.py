@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from io import BytesIO
 from typing import TYPE_CHECKING, Any
 
 import httpx
 
-from safefetch.errors import Blocked
+from safefetch.errors import Blocked, failure
 from safefetch.rules.chain import Hop
 from safefetch.rules.decision import OnDecision, report_refusal
 from safefetch.rules.decoding import BodyDecoder, content_codings
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
     from safefetch.net.connection import Connection
 
 _STEPS_BETWEEN_CHECKPOINTS = 16
-_MOST_CHUNKS_TO_DISCARD = 64
-_NO_STEPS: Iterator[bytes] = iter(())
 
 
 class Exchange:
@@ -40,7 +37,8 @@ class Exchange:
         self._connection: Connection | None = connection
         self._release = release
         self._on_decision = on_decision
-        self._steps, self._step_count, self._is_reading = _NO_STEPS, 0, False
+        self._steps: Iterator[bytes] = iter(())
+        self._step_count, self._is_reading, self._has_ended = 0, False, False
         self.hop = hop
         self.status = status = response.status
         self.extensions: dict[str, Any] = {
@@ -62,21 +60,22 @@ class Exchange:
 
     async def read(self) -> bytes:
         """The next piece of the body, or b"" at its end."""
-        if self._connection is None:
-            if self._steps is _NO_STEPS:
-                return b""
-            raise httpx.ReadError("The response was closed.")
+        if self._has_ended:
+            return b""
         self._is_reading = True
         try:
-            return await self._read(self._connection)
+            piece = await self._read()
         except BaseException as error:
             self._is_reading = False
             await self.aclose()
             if isinstance(error, Blocked):
                 report_refusal(self._on_decision, error)
             raise
-        finally:
-            self._is_reading = False
+        self._is_reading = False
+        if not piece:
+            self._has_ended = True
+            await self.aclose()
+        return piece
 
     async def read_all(self) -> bytes:
         first = await self.read()
@@ -94,13 +93,12 @@ class Exchange:
 
         The connection is kept only if the rest of the body has already arrived.
         """
-        connection, is_reusable = self._connection, False
+        connection, self._connection, is_reusable = self._connection, None, False
         if connection is None:
             return
-        self._connection, self._steps = None, iter(())
         try:
             if not self._is_reading:  # or else closing the socket wakes the reader
-                is_reusable = await _discard_the_rest(connection)
+                is_reusable = await connection.end_response()
         finally:
             self._give_back(connection, is_reusable)
 
@@ -108,12 +106,12 @@ class Exchange:
         if self._connection is not None:
             self._give_back(self._connection, False)
 
-    async def _read(self, connection: Connection) -> bytes:
+    async def _read(self) -> bytes:
         budget, decoder = self.hop.budget, self._decoder
         if self._declared_length is not None:
             decoder.expect(self._declared_length)
             self._declared_length = None
-        while True:
+        while connection := self._connection:
             budget.until()
             self._step_count += 1
             if self._step_count % _STEPS_BETWEEN_CHECKPOINTS == 0:
@@ -123,36 +121,18 @@ class Exchange:
             if piece is not None:
                 continue
             if decoder.truncated:
-                self._is_reading = False
-                await self.aclose()
-                break
+                return b""
             if (chunk := await connection.next_chunk()) is None:
                 decoder.finish()
-                is_reusable = await connection.end_response()
-                if self._connection is None:
-                    raise httpx.ReadError("The response was closed.")
-                self._connection = None
-                self._give_back(connection, is_reusable)
-                break
+                return b""
             if chunk:
                 self._steps = decoder.feed(chunk)
-        self._steps = _NO_STEPS
-        return b""
+        raise failure(httpx.ReadError, "The response was closed.")
 
     def _give_back(self, connection: Connection, is_reusable: bool) -> None:
         if not is_reusable:
             connection.close()
         self._release(connection if is_reusable else None)
-
-
-async def _discard_the_rest(connection: Connection) -> bool:
-    """Running httpcore's generators to their end, or into an error, also leaves none suspended."""
-    connection.wire.may_wait = False
-    with suppress(httpx.TransportError):
-        for _ in range(_MOST_CHUNKS_TO_DISCARD):
-            if await connection.next_chunk() is None:
-                return await connection.end_response()
-    return False
 
 
 def _framing(headers: RawHeaders) -> tuple[int | None, list[bytes]]:

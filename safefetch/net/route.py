@@ -86,6 +86,8 @@ class Route:
         if url.address:
             return Judged((url.address,))
         if self.upstream is not None and self.upstream.resolves:
+            if url.is_localhost:  # the one name whose addresses are known without DNS
+                check_addresses(self.policy, url, system_resolver(url.name), is_own)
             return Judged(())
         answers = await self._resolve(self.resolver, url, runtime, budget, until)
         return check_addresses(self.policy, url, answers, is_own)

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import h11
 import trustme
 
+from safefetch import Policy
+
 BODY = b"hello\n"
 CHUNKED = "Transfer-Encoding: chunked"
 CLOSE = "Connection: close"
@@ -213,8 +215,6 @@ class Origins(contextlib.ExitStack):
         return answer() if callable(answer) else answer
 
     def policy(self, **fields):
-        from safefetch import Policy
-
         return Policy(**{"allow_networks": [self.PUBLIC], **fields})
 
     def settings(self, **more):

@@ -1,0 +1,161 @@
+"""Client CPU for each fetch over HTTPS, beside the peers. Arguments pick rows by number."""
+
+import asyncio
+import contextlib
+import itertools
+import sys
+
+import aiohttp
+import httpx
+import httpx2
+import safehttpx
+import ssrfguard
+import ssrfguard.httpx
+
+import safefetch
+import safefetch.httpx2
+from benchmarks.rig import DOMAIN, interleaved, nginx, print_head, print_row, trust
+
+ROUNDS = 9
+POLICY = safefetch.Policy(allow_networks=["127.0.0.1"])
+
+
+class Contenders:
+    """Each method makes a client, and gives a function from a URL to the body."""
+
+    def __init__(self, site, stack, runner):
+        self.stack, self.runner = stack, runner
+        self.their_policy = ssrfguard.Policy(
+            allowed_networks=("127.0.0.0/8",), allowed_ports=frozenset({site.port})
+        )
+
+    def _sync(self, client, method="get"):
+        get = getattr(self.stack.enter_context(client), method)
+        return lambda url: get(url).content
+
+    def _async(self, client, method="get"):
+        self.stack.callback(lambda: self.runner.run(client.aclose()))
+
+        async def get(url):
+            return (await getattr(client, method)(url)).content
+
+        return get
+
+    def fetcher(self):
+        return self._sync(safefetch.Fetcher(policy=POLICY), "fetch")
+
+    def async_fetcher(self):
+        return self._async(safefetch.AsyncFetcher(policy=POLICY), "fetch")
+
+    def transport(self):
+        return self._sync(safefetch.Client(policy=POLICY))
+
+    def async_transport(self):
+        return self._async(safefetch.AsyncClient(policy=POLICY))
+
+    def async_transport2(self):
+        return self._async(safefetch.httpx2.AsyncClient(policy=POLICY))
+
+    def safe_fetch(self):
+        return lambda url: safefetch.safe_fetch(url, policy=POLICY).content
+
+    def ssrfguard(self):
+        return self._sync(ssrfguard.httpx.Client(policy=self.their_policy))
+
+    def async_ssrfguard(self):
+        return self._async(ssrfguard.httpx.AsyncClient(policy=self.their_policy))
+
+    def httpx(self):
+        return self._sync(httpx.Client())
+
+    def httpx2(self):
+        return self._async(httpx2.AsyncClient())
+
+    def safehttpx(self):
+        async def get(url):
+            return (await safehttpx.get(url, domain_whitelist=[f"*.{DOMAIN}"])).content
+
+        return get
+
+    def aiohttp(self):
+        async def start():
+            return aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=trust()))
+
+        session = self.runner.run(start())
+        self.stack.callback(lambda: self.runner.run(session.close()))
+
+        async def get(url):
+            async with session.get(url) as response:
+                return await response.read()
+
+        return get
+
+
+NAMES = {
+    "ssrfguard": "ssrfguard",
+    "async_ssrfguard": "ssrfguard",
+    "safehttpx": "safehttpx",
+    "httpx": "unguarded httpx",
+    "httpx2": "unguarded httpx2",
+    "aiohttp": "unguarded aiohttp",
+}
+# Title, our contender, its peers, page size, at once, fetches in a round, a new host each time
+ROWS = [
+    ("`Fetcher`, 1 kB, keep-alive", "fetcher", "ssrfguard httpx", 1000, 1, 500, False),
+    ("`AsyncFetcher`, 1 kB, one at a time", "async_fetcher", "async_ssrfguard aiohttp", 1000, 1, 400, False),
+    ("`AsyncFetcher`, 1 kB, 50 at once", "async_fetcher", "async_ssrfguard httpx2 aiohttp", 1000, 50, 500, False),
+    ("`AsyncFetcher`, 100 kB, 50 at once", "async_fetcher", "httpx2 aiohttp", 100_000, 50, 500, False),
+    ("`AsyncSafeTransport`, 1 kB, 50 at once", "async_transport", "async_ssrfguard", 1000, 50, 500, False),
+    ("`AsyncFetcher`, 100 kB, a new host each time, 20 at once", "async_fetcher", "async_ssrfguard aiohttp", 100_000, 20, 200, True),
+    ("`safe_fetch(url)` called repeatedly, 1 kB", "safe_fetch", "safehttpx", 1000, 1, 300, False),
+    ("`SafeTransport`, 1 kB, keep-alive", "transport", "ssrfguard httpx", 1000, 1, 500, False),
+    ("`Fetcher`, 100 kB, a new host each time", "fetcher", "ssrfguard httpx", 100_000, 1, 100, True),
+    ("httpx2 `AsyncSafeTransport`, 1 kB, 50 at once", "async_transport2", "httpx2", 1000, 50, 500, False),
+]  # fmt: skip
+
+
+def workload(get, runner, urls, size, at_once, count):
+    def blocking():
+        for url in itertools.islice(urls, count):
+            assert len(get(url)) == size
+        return count
+
+    async def worker(batch):
+        for url in batch:
+            assert len(await get(url)) == size
+
+    async def concurrent():
+        batch = itertools.islice(urls, count)
+        await asyncio.gather(*(worker(batch) for _ in range(at_once)))
+        return count
+
+    return (lambda: runner.run(concurrent())) if asyncio.iscoroutinefunction(get) else blocking
+
+
+def measure(site, title, ours, peers, size, at_once, count, new_hosts):
+    url = site.add(f"page{size}", size)
+    fresh = (site.url(f"page{size}", f"host{number}") for number in itertools.count())
+    urls = fresh if new_hosts else itertools.repeat(url)
+    with asyncio.Runner() as runner, contextlib.ExitStack() as stack:
+        contenders = Contenders(site, stack, runner)
+        work = [
+            workload(getattr(contenders, name)(), runner, urls, size, at_once, fetches)
+            for name in [ours, *peers.split()]
+            for fetches in [10 if name == "safehttpx" else count]
+        ]
+        our_cost, *costs = interleaved(work, ROUNDS)
+    for peer, cost in zip(peers.split(), costs, strict=True):
+        figures = [f"{each.cpu * 1e6:,.0f} ({each.wall * 1e6:,.0f})" for each in (our_cost, cost)]
+        print_row(title, NAMES[peer], *figures, f"{cost.cpu / our_cost.cpu:.2f}")
+
+
+def main(chosen):
+    with nginx() as site:
+        print_head("Work", "Peer", "Our CPU (wall), µs", "Its CPU (wall), µs", "Times less CPU")
+        for number, row in enumerate(ROWS, 1):
+            if not chosen or str(number) in chosen:
+                measure(site, *row)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

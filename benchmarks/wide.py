@@ -1,0 +1,201 @@
+"""The other client interfaces, at small and large sizes. Arguments pick sections by name."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import resource
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from ipaddress import IPv4Address
+from pathlib import Path
+
+import httpx
+import trio
+
+import safefetch
+from benchmarks.rig import interleaved, nginx, print_head, print_row, timed, trust
+
+POLICY = safefetch.Policy(allow_networks=["127.0.0.1"])
+UNLIMITED = {"policy": POLICY, "budget_bytes": None, "budget_seconds": None}
+
+
+def compare(title, ours, other_name, other, rounds=5, unit=("µs", 1e6)):
+    mine, theirs = (cost.cpu for cost in interleaved([ours, other], rounds))
+    name, scale = unit
+    figures = (f"{mine * scale:,.0f} {name}", f"{other_name}: {theirs * scale:,.0f} {name}")
+    print_row(title, *figures, f"{mine / theirs:.2f}")
+
+
+def repeat(call, times):
+    def work():
+        for number in range(times):
+            call(number)
+        return times
+
+    return work
+
+
+def resident_mb():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
+
+
+@contextlib.contextmanager
+def memory_growth(title):
+    start, samples, done = resident_mb(), [], threading.Event()
+
+    def sample():
+        while not done.wait(0.02):
+            samples.append(resident_mb())
+
+    (sampler := threading.Thread(target=sample)).start()
+    yield
+    done.set()
+    sampler.join()
+    print_row(f"{title}: peak memory growth", f"{max(start, *samples) - start:.1f} MB", "", "")
+
+
+def check_url(_site):
+    urls = [f"https://www.host{number}.example.com/a/b?q=1" for number in range(5000)]
+    for size in (10, 1000, 100_000):
+        policy = safefetch.Policy(
+            allow_hosts=["*.example.com", *(f"*.a{number}.test" for number in range(size))],
+            deny_hosts=[f"d{number}.example.com" for number in range(size)],
+            deny_networks=[str(IPv4Address("11.0.0.0") + 2 * number) for number in range(size)],
+        )
+        check = partial(
+            safefetch.check_url,
+            policy=policy,
+            resolver=lambda _: ["93.184.215.14"],
+            budget_seconds=None,
+        )
+        compare(
+            f"`check_url`, {size:,} entries in each of three lists",
+            repeat(lambda number, check=check: check(urls[number]), len(urls)),
+            "`httpx.URL`",
+            repeat(lambda number: httpx.URL(urls[number]), len(urls)),
+            rounds=9,
+        )
+
+
+def bare_download(site, path, target):
+    request = f"GET /{path} HTTP/1.0\r\n\r\n".encode()
+    buffer = memoryview(bytearray(1 << 20))
+    with (
+        socket.create_connection(("127.0.0.1", site.port)) as raw,
+        trust().wrap_socket(raw, server_hostname="www.bench.test") as secured,
+        open(target, "wb") as file,
+    ):
+        secured.sendall(request)
+        while size := secured.recv_into(buffer):
+            file.write(buffer[:size])
+    return 1
+
+
+def download(site):
+    """Bodies go to /dev/null, since the disk's share would flatter the ratio."""
+    with safefetch.Fetcher(**UNLIMITED) as fetcher, httpx.Client() as client:
+
+        def ours(url):
+            return fetcher.download(url, os.devnull) and 1
+
+        def stock(url):
+            with client.stream("GET", url) as response, open(os.devnull, "wb") as file:
+                file.writelines(response.iter_bytes())
+            return 1
+
+        large, in_ms = site.add("large", 10**9), {"unit": ("ms", 1e3)}
+        with memory_growth("`download`, 1 GB"):
+            ours(large)
+        bare = partial(bare_download, site, "large", os.devnull)
+        compare("`download`, 1 GB", partial(ours, large), "bare TLS socket", bare, **in_ms)
+        (site.root / "large").unlink()
+        for title, url in [
+            ("100 MB of gzip", site.add("gzip", 10**8)),
+            ("5,000 chunks of 100 bytes", site.add_chunked("chunks", 5000)),
+            ("50,000 chunks of 100 bytes", site.add_chunked("chunks10", 50_000)),
+        ]:
+            compare(
+                f"`download`, {title}", partial(ours, url), "httpx", partial(stock, url), **in_ms
+            )
+
+
+def fetch_all(site):
+    site.add("small", 1000)
+
+    def urls(count):
+        return (site.url("small", f"host{number % 10}") for number in range(count))
+
+    async def in_a_loop(count, concurrency):
+        async with safefetch.AsyncFetcher(policy=POLICY) as fetcher:
+            batch = fetcher.fetch_all(urls(count), concurrency=concurrency, per_host=None)
+            async for result in batch:
+                assert result.response, result.error
+        return count
+
+    def on_threads(count):
+        with safefetch.Fetcher(policy=POLICY) as fetcher:
+            return sum(bool(result.response) for result in fetcher.fetch_all(urls(count)))
+
+    def shared(count):
+        with safefetch.Fetcher(policy=POLICY) as fetcher, ThreadPoolExecutor(32) as threads:
+            same = itertools.repeat(site.url("small"), count)
+            return sum(threads.map(lambda url: fetcher.fetch(url).is_success, same))
+
+    for title, work in [
+        ("asyncio, 10,000 URLs, 20 at once", lambda: asyncio.run(in_a_loop(10_000, 20))),
+        ("asyncio, 100,000 URLs, 20 at once", lambda: asyncio.run(in_a_loop(100_000, 20))),
+        ("asyncio, 100,000 URLs, 1,000 at once", lambda: asyncio.run(in_a_loop(100_000, 1000))),
+        ("trio, 10,000 URLs, 20 at once", partial(trio.run, in_a_loop, 10_000, 20)),
+        ("threads, 10,000 URLs, 20 at once", partial(on_threads, 10_000)),
+    ]:
+        with memory_growth(f"`fetch_all`, {title}"):
+            print_row(f"`fetch_all`, {title}", f"{timed(work).cpu * 1e6:,.0f} µs", "", "")
+    cost = timed(partial(shared, 10_000))
+    print_row("One `Fetcher` under 32 threads", f"{cost.cpu * 1e6:,.0f} µs", "", "")
+
+
+def start_up(_site):
+    """httpx loads its own command line if click and rich are installed; here it cannot."""
+
+    def median_ms(*programs):
+        def once(program):
+            start = time.perf_counter()
+            code = (
+                f"import sys; sys.modules['click'] = sys.modules['httpx._main'] = None; {program}"
+            )
+            subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.DEVNULL)
+            return time.perf_counter() - start
+
+        rounds = [[once(program) for program in programs] for _ in range(21)]
+        return [sorted(times)[10] * 1000 for times in zip(*rounds, strict=True)]
+
+    check = "from safefetch.cli import main; main(['check', 'https://93.184.215.14/'])"
+    bare, stock, ours, command = median_ms("", "import httpx", "import safefetch", check)
+    stock, ours = stock - bare, ours - bare
+    print_row(
+        "`import safefetch` (wall)",
+        f"{ours:.0f} ms",
+        f"httpx: {stock:.0f} ms",
+        f"{ours / stock:.2f}",
+    )
+    print_row(
+        "`safefetch check`, start to end (wall)", f"{command:.0f} ms", f"Python: {bare:.0f} ms", ""
+    )
+
+
+def main(chosen):
+    with nginx() as site:
+        print_head("Work", "Our CPU", "Beside", "Ratio")
+        for section in (check_url, download, fetch_all, start_up):
+            if not chosen or section.__name__ in chosen:
+                section(site)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,60 @@
+import asyncio
+import gzip
+
+import pytest
+
+from safefetch import AsyncFetcher, safe_fetch_async
+from safefetch.net.connect import MAX_ATTEMPTS, in_dialling_order
+from safefetch.rules.addresses import parse_address
+from tests.support.origin import BODY, CHUNKED, GZIP, Repeat, chunk, head, reply
+from tests.support.refusals import refused
+
+
+def test_a_loop_that_cannot_watch_sockets_works_too(origins):
+    class AsOnWindows(asyncio.SelectorEventLoop):
+        def add_reader(self, *_):
+            raise NotImplementedError
+
+        add_writer = add_reader
+
+    www = origins.start(tls=True)
+    with asyncio.Runner(loop_factory=AsOnWindows) as runner:
+        fetch = safe_fetch_async(www.serve(0.02, reply()), **origins.settings())
+        assert runner.run(fetch).content == BODY
+        with refused("deadline"):
+            runner.run(safe_fetch_async(www.serve(9), **origins.settings(budget_seconds=0.05)))
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    "script",
+    [
+        [head(CHUNKED), Repeat(chunk(b"x") * 20_000)],
+        [head(GZIP), Repeat(gzip.compress(bytes(50_000_000)))],
+    ],
+    ids=["tiny chunks", "bombs"],
+)
+async def test_a_flood_leaves_the_event_loop_its_turns(origins, script):
+    turns = 0
+
+    async def count_turns():
+        nonlocal turns
+        while True:
+            await asyncio.sleep(0)
+            turns += 1
+
+    settings = origins.settings(budget_bytes=None)
+    async with AsyncFetcher(**settings) as f, f.stream(origins.start().serve(*script)) as response:
+        counter, pieces = asyncio.create_task(count_turns()), aiter(response.stream)
+        await anext(pieces)
+        turns = 0
+        for _ in range(160):
+            await anext(pieces)
+        counter.cancel()
+    assert turns >= 9
+
+
+def test_families_alternate_and_attempts_are_capped():
+    answers = [f"2600::{n}" for n in range(1, 99)] + ["8.8.8.8"]
+    order = [address.text for address in in_dialling_order(tuple(map(parse_address, answers)))]
+    assert (order[:3], len(order)) == (["2600::1", "8.8.8.8", "2600::2"], MAX_ATTEMPTS)

@@ -1,0 +1,86 @@
+"""Every client interface behind one blocking call, so that one table can test them all."""
+
+import asyncio
+from functools import partial
+
+import httpx
+import httpx2
+import trio
+import uvloop
+
+import safefetch
+import safefetch.httpx2
+
+
+def run_asyncio(function):
+    return asyncio.run(function())
+
+
+def run_uvloop(function):
+    return uvloop.run(function())
+
+
+def function(url, settings, **request):
+    return safefetch.safe_fetch(url, **settings, **request)
+
+
+def async_function(run, url, settings, **request):
+    return run(partial(safefetch.safe_fetch_async, url, **settings, **request))
+
+
+def stream(url, settings, **request):
+    with safefetch.Fetcher(**settings) as fetcher, fetcher.stream(url, **request) as response:
+        response.read()
+    return response
+
+
+def async_stream(run, url, settings, **request):
+    async def fetch():
+        async with (
+            safefetch.AsyncFetcher(**settings) as fetcher,
+            fetcher.stream(url, **request) as response,
+        ):
+            await response.aread()
+        return response
+
+    return run(fetch)
+
+
+def transport(family, module, url, settings, method="GET", **request):
+    with family.Client(transport=module.SafeTransport(**settings), follow_redirects=True) as client:
+        return client.request(method, url, **request)
+
+
+def async_transport(family, module, run, url, settings, method="GET", **request):
+    async def fetch():
+        guard = module.AsyncSafeTransport(**settings)
+        async with family.AsyncClient(transport=guard, follow_redirects=True) as client:
+            return await client.request(method, url, **request)
+
+    return run(fetch)
+
+
+FETCHES = {
+    "safe_fetch": function,
+    "asyncio": partial(async_function, run_asyncio),
+    "uvloop": partial(async_function, run_uvloop),
+    "trio": partial(async_function, trio.run),
+    "stream": stream,
+    "trio-stream": partial(async_stream, trio.run),
+}
+TRANSPORTS = {
+    "transport": partial(transport, httpx, safefetch),
+    "async-transport": partial(async_transport, httpx, safefetch, run_asyncio),
+    "httpx2": partial(transport, httpx2, safefetch.httpx2),
+    "trio-httpx2": partial(async_transport, httpx2, safefetch.httpx2, trio.run),
+}
+
+
+class Interface:
+    def __init__(self, name, origins):
+        self.call, self.origins = {**FETCHES, **TRANSPORTS}[name], origins
+        self.family = httpx2 if "httpx2" in name else httpx
+
+    def __call__(self, url, *, method="GET", headers=None, content=None, **settings):
+        request = {"method": method, "headers": headers, "content": content}
+        return self.call(url, self.origins.settings(**settings), **request)
