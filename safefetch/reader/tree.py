@@ -19,9 +19,10 @@ _CONTAINERS = names(
     "figcaption figure footer header hgroup main menu nav ol search section summary table "
     "ul"
 )
-_CONTAINER_START = re.compile(rf"<(?:{'|'.join(_CONTAINERS)})[\s/>]", re.IGNORECASE)
-_BARE_CONTAINERS = re.compile(rf"(?:</?(?:{'|'.join(_CONTAINERS - {'dialog'})})>)++", re.IGNORECASE)
 _ITEM_OF = {"td": "table", "th": "table", "tr": "table", "li": "ul", "dd": "dl", "dt": "dl"}
+_NESTING = "|".join(sorted(_CONTAINERS | _ITEM_OF.keys()))
+_NESTING_START = re.compile(rf"<(?:{_NESTING})[\s/>]", re.IGNORECASE)
+_BARE_NESTING = re.compile(rf"(?:</?(?!dialog)(?:{_NESTING})>){{1,1000}}", re.IGNORECASE)
 _MARKUP = re.compile(
     r"<(?:!--.*?(?:-->|\Z)|(?:script|style|textarea)\b.*?(?:</(?:script|style|textarea)|\Z)"
     r"""|(/?)([a-z][^\s/>]*+)(?:=\s*+"[^"]*+"|=\s*+'[^']*+'|[^>])*+>?)""",
@@ -123,7 +124,7 @@ def outer_comments(html: str) -> list[str]:
 
 def within_nesting_limit(html: str, findings: Findings) -> str:
     """`html` with nothing over `MAX_NESTING` blocks deep, where parsing is quadratic."""
-    if html.count("<") <= MAX_NESTING or len(_CONTAINER_START.findall(html)) <= MAX_NESTING:
+    if html.count("<") <= MAX_NESTING or len(_NESTING_START.findall(html)) <= MAX_NESTING:
         return html
     edges = [0]
     for tag, depth in _depths(html):
@@ -134,8 +135,8 @@ def within_nesting_limit(html: str, findings: Findings) -> str:
     dropped = []
     for number in range(1, len(parts), 2):
         # Bare tags can go and their text stay. One with attributes may be hiding its text.
-        parts[number] = _BARE_CONTAINERS.sub("<br>", parts[number])
-        if _CONTAINER_START.search(parts[number]):
+        parts[number] = _BARE_NESTING.sub("<br>", parts[number])
+        if _NESTING_START.search(parts[number]):
             dropped.append(_MARKUP.sub(" ", parts[number]))
             parts[number] = ""
     if text := " ".join(dropped).strip():

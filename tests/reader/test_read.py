@@ -103,11 +103,11 @@ def test_conversion_counts_against_the_deadline(origins, any_read):
     assert any_read(origin.url).markdown == "hello\n"
 
 
-@pytest.mark.parametrize("end", ["", "</div>" * 400_000], ids=["open", "closed"])
-def test_400_000_nested_elements_are_read(origins, end):
+@pytest.mark.parametrize(("start", "end"), [("<div>", ""), ("<div>", "</div>"), ("<ul><li>", "")])
+def test_400_000_nested_elements_are_read(origins, start, end):
     origin = origins.start()
-    url = origin.serve(typed("<div>" * 400_000 + "Deep" + end))
-    assert read(url, **origins.settings()).markdown.strip() == "Deep"
+    url = origin.serve(typed(start * 400_000 + "Deep" + end * 400_000))
+    assert read(url, **origins.settings()).markdown.strip("-*+ \n") == "Deep"
     assert read(origin.url, **origins.settings()).markdown == "hello\n"
 
 
