@@ -29,7 +29,7 @@ def main(descriptors: list[int], open_files: int, proxy_port: int) -> None:
     _prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     reset_signals()
     os.umask(0o022)
-    for directory in ("/tmp/home", "/tmp/shm"):
+    for directory in ("/tmp/sandbox.home", "/tmp/sandbox.shm"):
         os.makedirs(directory, exist_ok=True)
     hand_over(handover, proxy_port)
     while os.read(revive, 1):

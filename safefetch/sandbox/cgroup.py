@@ -49,9 +49,9 @@ class Cgroup:
         try:
             self._make_directories(hierarchy.find(beneath))
             self._configure(memory_bytes, processes)
-        except SandboxUnavailable:
-            raise
         except OSError as error:
+            if isinstance(error, SandboxUnavailable) or error.errno == errno.EMFILE:
+                raise
             raise hierarchy.unavailable(error) from error
 
     def _make_directories(self, found: hierarchy.Hierarchy) -> None:

@@ -33,12 +33,12 @@ _ISOLATE = (
 )
 _KEEP_ONLY_SETUID = "--cap-drop ALL --cap-add CAP_SETUID --cap-add CAP_SETGID"
 _MADE_UP_FILES = {
-    "/etc/passwd": "sandbox:x:1000:1000::/tmp/home:/bin/sh\n",
-    "/etc/group": "sandbox:x:1000:\n",
+    "/etc/passwd": "root:x:0:0::/:/bin/sh\nsandbox:x:1000:1000::/tmp/sandbox.home:/bin/sh\n",
+    "/etc/group": "root:x:0:\nsandbox:x:1000:\n",
     "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
 }
 _LINKS = {
-    "/dev/shm": "/tmp/shm",  # one file system for everything writable, so one disk quota
+    "/dev/shm": "/tmp/sandbox.shm",  # one file system for everything writable, so one disk quota
     "/dev/fd": "/proc/self/fd",
     "/dev/stdin": "/proc/self/fd/0",
     "/dev/stdout": "/proc/self/fd/1",
@@ -92,7 +92,7 @@ def python(lent: Descriptors, *arguments: object) -> list[str]:
 def _environment(chosen: Mapping[str, str]) -> dict[str, str]:
     return {
         "PATH": f"{os.path.dirname(view.interpreter())}:{SYSTEM_PATH}",
-        "HOME": "/tmp/home",
+        "HOME": "/tmp/sandbox.home",
         "USER": "sandbox",
         "LANG": "C.UTF-8",
         "PYTHONUNBUFFERED": "1",  # so that the output of a cell that is killed has left it

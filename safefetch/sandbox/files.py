@@ -15,7 +15,7 @@ from pathlib import PurePosixPath
 
 from safefetch.sandbox.errors import SandboxError
 
-WORKING_DIRECTORY = "/tmp/workspace"
+WORKING_DIRECTORY = "/tmp/sandbox.work"
 MAX_ENTRIES = 10_000
 MAX_DEPTH = 32
 

@@ -49,7 +49,8 @@ class Jail:
         self.cgroup = Cgroup()
         self.alive = False
         self._has_interpreter = False
-        self._descriptors = Descriptors()
+        self._descriptors, self._lifeline = Descriptors(), Descriptors()
+        self._watchdog: subprocess.Popen[bytes] | None = None
         self._cleanup = contextlib.ExitStack()
         self._monitors: set[int] = set()
 
@@ -114,10 +115,10 @@ class Jail:
     def _start_watchdog(self) -> None:
         arguments = ["safefetch-watchdog", *self.cgroup.freezer, *self.cgroup.directories]
         with Descriptors() as lent:
-            lifeline, _ = pipe(lent, self._descriptors)
-            watchdog = _spawn(["/bin/sh", "-c", _WATCHDOG, *arguments], stdin=lifeline)
-        self._cleanup.callback(watchdog.wait)
-        self._cleanup.callback(watchdog.kill)
+            lifeline, _ = pipe(lent, self._cleanup.enter_context(self._lifeline))
+            self._watchdog = _spawn(["/bin/sh", "-c", _WATCHDOG, *arguments], stdin=lifeline)
+        self._cleanup.callback(self._watchdog.wait)
+        self._cleanup.callback(self._watchdog.kill)
 
     def _take_over(self, handover: int) -> None:
         """Receive the working directory and the listener, before any untrusted code has run."""
@@ -169,8 +170,13 @@ class Jail:
 
     def kill(self) -> None:
         self.alive = False
-        # bubblewrap's monitors are spared, so that each reaps its child and none is orphaned.
-        self.cgroup.kill(spare=self._monitors)
+        try:
+            # bubblewrap's monitors are spared, so that each reaps its child and none is orphaned.
+            self.cgroup.kill(spare=self._monitors)
+        except OSError:  # the application has no descriptor to spare; the watchdog has its own
+            self._lifeline.close()
+            if self._watchdog is not None:
+                self._watchdog.wait()
 
     def _end_processes(self) -> None:
         self.kill()

@@ -46,6 +46,7 @@ class Sandbox:
         self.id = os.urandom(8).hex()
         self._settings = Settings(policy=policy, quotas=quotas or Quotas(), **options)
         self._jail: Jail | None = None
+        self._release: weakref.finalize[..., Sandbox]
         self._egress: Egress | None = None
         self._cells = self._open_turns = 0
         self._closed = False
@@ -67,7 +68,7 @@ class Sandbox:
         source = messages.encode_source(code)
         with self._turn() as jail:
             if not jail.alive:
-                raise SandboxError("an earlier cell ended this sandbox: start a new one")
+                raise SandboxError("this sandbox was killed: start a new one")
             if cancel is not None and cancel.is_set():
                 raise SandboxError("the cell was cancelled before it started")
             self._cells += 1
@@ -113,7 +114,7 @@ class Sandbox:
         if self._owner != os.getpid():
             raise SandboxError("a sandbox belongs to the process that made it, not to a fork")
         with self._lock:
-            if self._closed:
+            if self._closed or (self._jail is not None and not self._release.alive):
                 raise SandboxError("the sandbox is closed")
             self._open_turns += 1
             try:

@@ -11,6 +11,7 @@ from safefetch import Policy, PolicyError
 from safefetch.net.resolver import Resolver
 from safefetch.net.upstream import ProxySetting
 from safefetch.rules.decision import OnDecision
+from safefetch.sandbox.files import WORKING_DIRECTORY
 from safefetch.sandbox.quotas import Quotas
 from safefetch.sandbox.result import AuditRecord
 
@@ -69,6 +70,6 @@ def _shareable(given: Path) -> str:
     os.stat(path)
     for spelling in (path, os.path.realpath(path)):
         top = spelling.split("/")[1]
-        if spelling in ("/", "/tmp", "/tmp/workspace", "/etc") or top in ("dev", "proc", "sys"):
+        if spelling in ("/", "/tmp", WORKING_DIRECTORY, "/etc") or top in ("dev", "proc", "sys"):
             raise ValueError(f"read_only cannot hold {path}: the sandbox has its own")
     return path

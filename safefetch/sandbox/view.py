@@ -22,6 +22,8 @@ _ETC_ENTRIES = (
     "pki/ca-trust/extracted",
     "pki/tls/cert.pem",
     "pki/tls/certs",
+    "protocols",
+    "services",
     "ssl/cert.pem",
     "ssl/certs",
 )

@@ -157,6 +157,41 @@ def test_a_daemon_with_no_standard_streams_and_odd_signals():
     assert remains(pids, directories) == []
 
 
+def test_a_cell_is_killed_even_if_the_application_has_no_descriptor_left():
+    code = """
+        import resource
+        from safefetch.sandbox import Quotas
+        box = Sandbox(quotas=Quotas(wall_seconds=0.1)).__enter__()
+        report()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (16, 16))
+        try: box.run('import time; time.sleep(100)')
+        except OSError: input()
+    """
+    with application(code) as (pid, pids, directories):
+        eventually(lambda: not any(map(is_running, pids)) and not remains([], directories))
+        assert is_running(pid)
+
+
+def test_a_start_that_runs_out_of_descriptors_at_any_point_leaves_nothing():
+    code = """
+        import contextlib, resource
+        from safefetch import Policy
+        Sandbox(Policy(allow_hosts=[])).run('')
+        def held(): return os.listdir('/proc/self/fd')
+        before, limits, failures = held(), resource.getrlimit(resource.RLIMIT_NOFILE), 0
+        for spare in range(60):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (len(before) + spare, limits[1]))
+            try: Sandbox(Policy(allow_hosts=[])).run('')
+            except OSError as error: failures += 1; assert error.errno == 24, error
+            else: break
+            finally: resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert 10 < failures < 60 and held() == before
+        report(); input()
+    """
+    with application(code) as (pid, _, _):
+        assert len(children(pid)) == 2  # the first sandbox and its watchdog
+
+
 def test_a_sandbox_that_was_killed_from_outside_says_so(box):
     box.write_file("kept", b"x")
     for pid in footprint(box)[0]:
