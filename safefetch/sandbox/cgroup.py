@@ -56,7 +56,8 @@ class Cgroup:
 
     def _make_directories(self, found: hierarchy.Hierarchy) -> None:
         self.version = found.version
-        self.freezer = _FREEZERS[self.version]
+        self.freezer = _FREEZERS[found.freezer_version]
+        self._is_hybrid = found.freezer_version != found.version
         for parent in dict.fromkeys(found.parents.values()):
             _sweep(parent, self.freezer)
             self.directories.append(self._make_locked(parent))
@@ -107,7 +108,20 @@ class Cgroup:
         """A single-threaded process joins by writing 0 to each of these."""
         # Joining as a thread takes no system-wide lock, which can cost 20 ms.
         name = "tasks" if self.version == 1 else "cgroup.procs"
-        return [f"{path}/{name}" for path in self.directories]
+        joined = self.directories[1:] if self._is_hybrid else self.directories
+        return [f"{path}/{name}" for path in joined]
+
+    def gather(self, pid: int) -> None:
+        """Bring `pid` and all that have joined under the freezer, where it is a hierarchy apart.
+
+        Done from outside, so that the wait for that lock overlaps the sandbox's start.
+        """
+        outside = {pid} if self._is_hybrid else set()
+        while outside:
+            for each in outside - self.processes():
+                with contextlib.suppress(ProcessLookupError):
+                    _write(self.directories[0], "cgroup.procs", each)
+            outside = _processes(self._paths["pids"]) - self.processes()
 
     def cpu_seconds(self) -> float:
         if self.version == 1:

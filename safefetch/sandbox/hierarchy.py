@@ -33,6 +33,7 @@ FIX = (
 @dataclass(frozen=True)
 class Hierarchy:
     version: int
+    freezer_version: int
     parents: dict[str, str]  # by controller, the freezer first
 
 
@@ -71,17 +72,28 @@ def find(configured: str | os.PathLike[str] | None) -> Hierarchy:
         return _unified(Path(choice).absolute(), may_move=True)
     own = own_cgroups(*(os.fsdecode((_PROC / n).read_bytes()) for n in ("mountinfo", "cgroup")))
     if "memory" in own:
-        if missing := [name for name in _V1_NEEDED if name not in own]:
-            raise unavailable(f"the {missing[0]} controller is not mounted")
-        # The cpu controller is not needed for a quota. It shares the cores fairly.
-        fair = ["cpu"] if os.access(own.get("cpu", ""), os.W_OK) else []
-        return Hierarchy(1, {name: own[name] for name in (*_V1_NEEDED, *fair)})
+        return _legacy(own)
     if _UNIFIED not in own:
         raise unavailable("no cgroup file system is mounted")
     parent = Path(own[_UNIFIED])
     if parent.name == _APPLICATION_LEAF:
         return _unified(parent.parent, may_move=True)
     return _unified(parent, may_move=bool(choice) or _is_delegated(parent))
+
+
+def _legacy(own: dict[str, str]) -> Hierarchy:
+    def is_ours(controller: str) -> bool:
+        return controller in own and os.access(own[controller], os.W_OK)
+
+    # What version 1 has frozen survives SIGKILL, and would hang a container that is stopped.
+    # Most such machines also mount version 2, with no controllers but with its freezer.
+    freezer_version = 2 if is_ours(_UNIFIED) else 1
+    if freezer_version == 2:
+        own = {**own, "freezer": own[_UNIFIED]}
+    if missing := [name for name in _V1_NEEDED if name not in own]:
+        raise unavailable(f"the {missing[0]} controller is not mounted")
+    fair = ["cpu"] if is_ours("cpu") else []  # no quota needs it, but it shares the cores out
+    return Hierarchy(1, freezer_version, {name: own[name] for name in (*_V1_NEEDED, *fair)})
 
 
 def _is_delegated(directory: Path) -> bool:
@@ -102,7 +114,7 @@ def _unified(parent: Path, *, may_move: bool) -> Hierarchy:
     wanted = [name for name in (*_V2_NEEDED, "cpu") if name in offered and name not in enabled]
     if wanted:
         _enable(parent, wanted, may_move=may_move)
-    return Hierarchy(2, dict.fromkeys(_V1_NEEDED, str(parent)))
+    return Hierarchy(2, 2, dict.fromkeys(_V1_NEEDED, str(parent)))
 
 
 def _enable(parent: Path, controllers: list[str], *, may_move: bool) -> None:

@@ -90,6 +90,7 @@ class Jail:
             self._start_watchdog()
         finally:
             self._cleanup.callback(self._end_processes)  # added last, so that it runs first
+        self.cgroup.gather(self._process.pid)
         self._take_over(handover)
         self.alive = True
 
@@ -134,6 +135,7 @@ class Jail:
         if listener:
             self.listener = self._cleanup.enter_context(socket.socket(fileno=listener[0]))
         first_pid, _, _ = _CREDENTIALS.unpack(received[socket.SCM_CREDENTIALS])
+        self.cgroup.gather(first_pid)
         self._permanent = self.cgroup.processes()
         if first_pid not in self._permanent:
             raise hierarchy.unavailable("the sandbox was moved out of its cgroup")

@@ -59,8 +59,11 @@ def ordinary_user(*, delegated=True, needs=()):
     if os.geteuid() != 0:
         yield []
         return
-    found = hierarchy.find(None)
-    made = [Path(p, f"ordinary-{os.getpid()}") for p in dict.fromkeys(found.parents.values())]
+    own = hierarchy.own_cgroups(
+        *(Path("/proc/self", n).read_text() for n in ("mountinfo", "cgroup"))
+    )
+    parents = {*hierarchy.find(None).parents.values(), own.get("freezer")} - {None}
+    made = [Path(parent, f"ordinary-{os.getpid()}") for parent in parents]
     try:
         for directory in made:
             directory.mkdir()

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from safefetch import Policy
-from safefetch.sandbox import Sandbox, SandboxError
+from safefetch.sandbox import Sandbox, SandboxError, hierarchy
 from tests.sandbox.support import (
     children,
     eventually,
@@ -78,6 +78,14 @@ SITUATIONS = {
         threading.Timer(0.2, report).start()
         box.run('import time; time.sleep(50)')
     """,
+    "frozen by version 1, where that is what the machine has": """
+        from safefetch.sandbox import hierarchy
+        legacy = hierarchy._legacy
+        hierarchy._legacy = lambda own: legacy({name: own[name] for name in own if name})
+        box = Sandbox()
+        assert box.run('').ok
+        report(); input()
+    """,
     "with a fork that lives on": """
         if not os.fork():
             os.read(0, 1)
@@ -107,6 +115,17 @@ def test_the_next_start_sweeps_up_if_the_watchdog_was_killed_too():
         with Sandbox():
             assert all(map(is_running, pids))  # its owner lives, so it is not stale
         os.kill(pid, signal.SIGKILL)
+    with Sandbox():
+        eventually(lambda: not any(map(is_running, pids)) and not remains([], directories))
+
+
+def test_killing_the_whole_tree_leaves_no_frozen_process():
+    with application("report(); input()") as (pid, pids, directories):
+        for each in [*children(pid) - set(pids), pid, *pids]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(each, signal.SIGKILL)
+    if hierarchy.find(None).freezer_version == 2:  # version 1's hold on until the next start
+        eventually(lambda: not any(map(is_running, pids)))
     with Sandbox():
         eventually(lambda: not any(map(is_running, pids)) and not remains([], directories))
 

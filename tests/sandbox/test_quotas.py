@@ -1,12 +1,13 @@
 """Every program here ends by itself, having used little, even if no quota holds."""
 
+import os
 import textwrap
 import time
 
 import pytest
 
-from safefetch.sandbox import Quotas
-from tests.sandbox.support import footprint, output
+from safefetch.sandbox import Quotas, hierarchy
+from tests.sandbox.support import footprint, is_running, output
 
 MB = 1 << 20
 PROGRAMS = {
@@ -163,7 +164,13 @@ def test_the_shortest_time_quota_still_ends_cleanly(start):
         assert box.run("import time\ntime.sleep(20)").exceeded == "wall_seconds"
 
 
-def test_nothing_runs_between_cells(box):
+@pytest.mark.parametrize("freezer", ["preferred", "of the same version"])
+def test_nothing_runs_between_cells(start, monkeypatch, freezer):
+    if freezer != "preferred":
+        legacy = hierarchy._legacy
+        without_v2 = lambda own: legacy({name: own[name] for name in own if name})  # noqa: E731
+        monkeypatch.setattr(hierarchy, "_legacy", without_v2)
+    box = start()
     code = """
         import subprocess, threading, time
         def tick():
@@ -180,6 +187,9 @@ def test_nothing_runs_between_cells(box):
     time.sleep(0.3)
     assert box.read_file("ticks") == paused
     output(box, f"while len(open('ticks').read()) == {len(paused)}: time.sleep(0.01)")
+    pids, directories = footprint(box)
+    box.close()
+    assert not any(map(is_running, pids)) and not any(map(os.path.exists, directories))
 
 
 @pytest.mark.parametrize("value", [None, -1, "5", True, float("nan"), float("inf"), 1 << 70])
