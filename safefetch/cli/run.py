@@ -6,7 +6,7 @@ import argparse
 import dataclasses
 import sys
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from safefetch.cli.exits import Exit, complain
 from safefetch.cli.options import add_policy_options, policy_from
@@ -20,6 +20,7 @@ _LAUNCH = "import os, sys\nos.execv(sys.executable, [sys.executable, *{!r}])"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] script [-- arguments ...]"
     add = parser.add_argument
     add("script", help="a Python file, or - for standard input")
     # With nargs="*", arguments that come after a flag would not be recognised.
@@ -30,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         (("--read-only",), "PATH", "let the script read this path"),
     ):
         add(*flags, action="append", default=[], type=Path, metavar=metavar, help=summary)
-    add("-e", "--env", action="append", default=[], type=_variable, metavar="NAME=VALUE")
+    variable: dict[str, Any] = {"metavar": "NAME=VALUE", "help": "set an environment variable"}
+    add("-e", "--env", action="append", default=[], type=_variable, **variable)
     add_cgroup_option(parser)
     add_policy_options(parser)
     group = parser.add_argument_group("quotas")

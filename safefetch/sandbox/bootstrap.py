@@ -105,12 +105,14 @@ def serve(requests: int, replies: int) -> None:
     """Run cells in one namespace. Never returns."""
     module = sys.modules["__main__"] = type(sys)("__main__")
     sources: dict[str, str] = {}
-    own_pid = os.getpid()
+    own_pid, working_directory = os.getpid(), os.environ["PWD"]
     try:
         while True:
             cell, length = struct.unpack("!II", receive(requests, 8))
             name = f"<cell {cell}>"
             sources[name] = receive(requests, length).decode(errors="surrogatepass")
+            # Its cached listing would miss a module that came in within one tick of the clock.
+            sys.path_importer_cache.pop(working_directory, None)
             exit_code, hint = run_cell(name, sources, vars(module))
             if os.getpid() != own_pid:
                 os._exit(exit_code)  # a child that the cell forked has run off its end

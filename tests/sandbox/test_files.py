@@ -22,6 +22,13 @@ def test_files_go_in_and_come_out(box):
     assert box.list_files() == ["helper.py", "in/data.csv", "plot.png"]
 
 
+def test_a_module_that_has_just_come_in_can_be_imported(box):
+    box.write_file("first.py", "")
+    output(box, "import os\nos.utime('.', (0, 0))\nimport first")
+    box.write_file("second.py", "")
+    assert box.run("os.utime('.', (0, 0))\nimport second").ok
+
+
 def test_files_outlive_a_cell_that_was_killed(start):
     box = start(output_bytes=0)
     assert box.run("with open('f', 'w') as f: f.write('saved')\nprint()").state_lost
