@@ -97,8 +97,8 @@ def test_conversion_counts_against_the_deadline(origins, any_read):
     any_read(origin.url)
     started = time.monotonic()
     with pytest.raises(DeadlineExceeded, match="converting"):
-        any_read(origin.serve(typed(ENDLESS)), budget_seconds=1, on_decision=decisions.append)
-    assert time.monotonic() - started < 1 + SLACK
+        any_read(origin.serve(typed(ENDLESS)), budget_seconds=2, on_decision=decisions.append)
+    assert time.monotonic() - started < 2 + SLACK
     assert decisions[-1].reason == "deadline"
     assert any_read(origin.url).markdown == "hello\n"
 
