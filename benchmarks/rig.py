@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import multiprocessing
 import os
 import random
 import shutil
@@ -31,7 +32,6 @@ http {{
     ssl_certificate cert.pem; ssl_certificate_key cert.pem; ssl_protocols TLSv1.3;
     root www;
     location /gzip {{ gzip_static always; }}
-    location /chunks {{ ssi on; ssi_types *; }}
   }}
 }}
 """
@@ -53,10 +53,23 @@ class Site(NamedTuple):
                 file.write(block[: size - offset])
         return self.url(path)
 
-    def add_chunked(self, path, chunks):
-        """nginx sends the text between two includes as a chunk of its own."""
-        (self.root / path).write_text(("x" * 100 + '<!--# set var="a" value="" -->') * chunks)
-        return self.url(path)
+
+@contextlib.contextmanager
+def chunked_page(chunks):
+    """The URL of a body in 100-byte chunks, over plain HTTP. nginx would merge them."""
+    body = b"64\r\n%s\r\n" % bytes(100) * chunks + b"0\r\n\r\n"
+
+    def serve():
+        while True:
+            with listener.accept()[0] as client:
+                client.recv(65536)
+                client.sendall(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n")
+                client.sendall(b"Connection: close\r\n\r\n" + body)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (server := multiprocessing.get_context("fork").Process(target=serve, daemon=True)).start()
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}/"
+        server.kill()
 
 
 def trust():

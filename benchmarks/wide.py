@@ -19,7 +19,7 @@ import httpx
 import trio
 
 import safefetch
-from benchmarks.rig import interleaved, nginx, print_head, print_row, timed, trust
+from benchmarks.rig import chunked_page, interleaved, nginx, print_head, print_row, timed, trust
 
 POLICY = safefetch.Policy(allow_networks=["127.0.0.1"])
 UNLIMITED = {"policy": POLICY, "budget_bytes": None, "budget_seconds": None}
@@ -99,7 +99,11 @@ def bare_download(site, path, target):
 
 def download(site):
     """Bodies go to /dev/null, since the disk's share would flatter the ratio."""
-    with safefetch.Fetcher(**UNLIMITED) as fetcher, httpx.Client() as client:
+    with (
+        safefetch.Fetcher(**UNLIMITED) as fetcher,
+        httpx.Client() as client,
+        contextlib.ExitStack() as stack,
+    ):
 
         def ours(url):
             return fetcher.download(url, os.devnull) and 1
@@ -117,8 +121,8 @@ def download(site):
         (site.root / "large").unlink()
         for title, url in [
             ("100 MB of gzip", site.add("gzip", 10**8)),
-            ("5,000 chunks of 100 bytes", site.add_chunked("chunks", 5000)),
-            ("50,000 chunks of 100 bytes", site.add_chunked("chunks10", 50_000)),
+            ("5,000 chunks of 100 bytes", stack.enter_context(chunked_page(5000))),
+            ("50,000 chunks of 100 bytes", stack.enter_context(chunked_page(50_000))),
         ]:
             compare(
                 f"`download`, {title}", partial(ours, url), "httpx", partial(stock, url), **in_ms
@@ -160,8 +164,10 @@ def fetch_all(site):
     print_row("One `Fetcher` under 32 threads", f"{cost.cpu * 1e6:,.0f} µs", "", "")
 
 
-def start_up(_site):
+def start_up(site):
     """httpx loads its own command line if click and rich are installed; here it cannot."""
+
+    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(site.root)}
 
     def median_ms(*programs):
         def once(program):
@@ -169,7 +175,7 @@ def start_up(_site):
             code = (
                 f"import sys; sys.modules['click'] = sys.modules['httpx._main'] = None; {program}"
             )
-            subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.DEVNULL)
+            subprocess.run([sys.executable, "-c", code], env=env, check=True, capture_output=True)
             return time.perf_counter() - start
 
         rounds = [[once(program) for program in programs] for _ in range(21)]

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Unpack
 
 from safefetch.errors import Blocked
-from safefetch.fetch.options import Settings, UrlLike, caps_from, check_names, route_settings
+from safefetch.fetch.options import Settings, UrlLike, caps_from, check_names, route_from
 from safefetch.fetch.request import read_url
-from safefetch.net.route import Route
 from safefetch.net.runtime import BLOCKING, Runtime, current_async_runtime, run_blocking
 from safefetch.rules.budget import Budget, Caps
 from safefetch.rules.decision import report_allow, report_refusal
@@ -38,7 +37,7 @@ async def check_url_async(url: UrlLike, **settings: Unpack[Settings]) -> Target:
 
 async def _check(text: UrlLike, settings: Mapping[str, Any], runtime: Runtime) -> Target:
     check_names(settings, Settings)
-    route, caps = Route(**route_settings(settings)), caps_from(settings, _DEFAULT_CAPS)
+    route, caps = route_from(settings), caps_from(settings, _DEFAULT_CAPS)
     on_decision = settings.get("on_decision")
     try:
         url = read_url(text)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypedDict
 import httpx
 
 from safefetch.net.resolver import Resolver
+from safefetch.net.route import Route
 from safefetch.net.tls import Verify
 from safefetch.net.upstream import ProxySetting
 from safefetch.rules.budget import Caps
@@ -17,6 +18,11 @@ from safefetch.rules.headers import RawHeaders
 from safefetch.rules.policy import Policy
 
 UrlLike = str | httpx.URL
+
+_ROUTE_ARGUMENTS = frozenset({
+    "policy", "resolver", "verify", "proxy", "proxy_resolves",
+    "cert", "local_address", "socket_options",
+})  # fmt: skip
 
 
 class RouteOptions(TypedDict, total=False):
@@ -87,8 +93,7 @@ class Plan(NamedTuple):
 
 
 def caps_from(options: Mapping[str, Any], defaults: Caps) -> Caps:
-    changes = {name: options[name] for name in Caps._fields if name in options}
-    return defaults._replace(**changes).validated() if changes else defaults
+    return Caps(*map(options.get, Caps._fields, defaults)).validated()
 
 
 def merged(defaults: RawHeaders, given: RawHeaders) -> RawHeaders:
@@ -98,13 +103,11 @@ def merged(defaults: RawHeaders, given: RawHeaders) -> RawHeaders:
 
 def check_names(options: Mapping[str, Any], known: Any) -> None:
     """`known` is one of the TypedDicts above. A misspelt limit must not be silently ignored."""
-    if unknown := options.keys() - known.__optional_keys__:
-        name = min(unknown)
+    if not known.__optional_keys__.issuperset(options):
+        name = min(options.keys() - known.__optional_keys__)
         hint = "; the time limit is budget_seconds" if name == "timeout" else ""
         raise TypeError(f"unexpected keyword argument {name!r}{hint}")
 
 
-def route_settings(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that are arguments of `Route`."""
-    names = RouteOptions.__optional_keys__
-    return {key: value for key, value in options.items() if key in names and key != "on_decision"}
+def route_from(options: Mapping[str, Any]) -> Route:
+    return Route(**{name: options[name] for name in _ROUTE_ARGUMENTS.intersection(options)})

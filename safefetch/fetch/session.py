@@ -9,13 +9,12 @@ import httpx
 
 from safefetch.errors import Blocked
 from safefetch.fetch.download import FilePath, Progress, replacing, save
-from safefetch.fetch.options import Plan, RequestOptions, UrlLike, check_names, route_settings
+from safefetch.fetch.options import Plan, RequestOptions, UrlLike, check_names, route_from
 from safefetch.fetch.request import build_request
 from safefetch.fetch.response import Response, as_httpx_request, settle
 from safefetch.net.engine import Engine
 from safefetch.net.exchange import Exchange
 from safefetch.net.pool import Pool
-from safefetch.net.route import Route
 from safefetch.net.runtime import Runtime
 from safefetch.rules.chain import first_hop, is_redirect, later_hop, redirected, with_cookies
 from safefetch.rules.content_types import check_content_type
@@ -30,7 +29,7 @@ _DEFAULT_PLAN = Plan()
 class Session:
     def __init__(self, pool: Pool, settings: Options) -> None:
         self._plan = _DEFAULT_PLAN.overridden(settings) if settings else _DEFAULT_PLAN
-        self.engine = Engine(Route(**route_settings(settings)), pool, settings.get("on_decision"))
+        self.engine = Engine(route_from(settings), pool, settings.get("on_decision"))
 
     def plan_for(self, options: Options) -> Plan:
         if not options:

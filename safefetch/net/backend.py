@@ -43,7 +43,7 @@ class GuardedBackend(httpcore.NetworkBackend, httpcore.NetworkStream):
         return self
 
     def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        return run_blocking(self._wire.read(timeout))
+        return run_blocking(self._wire.read(timeout))  # type: ignore[return-value]
 
     def write(self, buffer: bytes, timeout: float | None = None) -> None:
         if buffer:
@@ -76,7 +76,7 @@ class AsyncGuardedBackend(httpcore.AsyncNetworkBackend, httpcore.AsyncNetworkStr
         return self
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        return await self._wire.read(timeout)
+        return await self._wire.read(timeout)  # type: ignore[return-value]
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
         if buffer:

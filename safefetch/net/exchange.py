@@ -116,17 +116,15 @@ class Exchange:
             self._step_count += 1
             if self._step_count % _STEPS_BETWEEN_CHECKPOINTS == 0:
                 await connection.wire.runtime.checkpoint()
-            if piece := next(self._steps, None):
-                return piece
-            if piece is not None:
-                continue
-            if decoder.truncated:
-                return b""
-            if (chunk := await connection.next_chunk()) is None:
-                decoder.finish()
-                return b""
-            if chunk:
-                self._steps = decoder.feed(chunk)
+            piece = next(self._steps, None)
+            if piece is None and not decoder.truncated:
+                if (chunk := await connection.next_chunk()) is None:
+                    decoder.finish()
+                else:
+                    self._steps = decoder.feed(chunk)
+                    piece = next(self._steps, b"")
+            if piece is None or piece:
+                return piece or b""
         raise failure(httpx.ReadError, "The response was closed.")
 
     def _give_back(self, connection: Connection, is_reusable: bool) -> None:

@@ -13,11 +13,13 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextvars import copy_context
 from math import inf
 from time import monotonic
+from typing import Any
 
 from safefetch.net.runtime import Runtime, Signal
 from safefetch.net.workers import after_fork, start_on_thread
 
 Answer = Iterable[str] | Awaitable[Iterable[str]]
+Settled = list[str] | Awaitable[Iterable[str]]
 Resolver = Callable[[str], Answer]
 
 MAX_LOOKUPS = 512
@@ -35,11 +37,11 @@ def system_resolver(host: str) -> list[str]:
     return [str(sockaddr[0]) for *_, sockaddr in answers]
 
 
-def _settled(answer: Answer) -> Answer:
+def _settled(answer: Any) -> Settled:
     """Run a generator here, on the thread that may block."""
     if isinstance(answer, str):
         return [answer]
-    return answer if isinstance(answer, Awaitable) else [str(address) for address in answer]
+    return answer if hasattr(answer, "__await__") else list(map(str, answer))
 
 
 class _Lookup:
@@ -50,7 +52,7 @@ class _Lookup:
         self.context = copy_context()
         self.asked_at = monotonic()
         self.waiters: set[Signal] = set()
-        self.outcome: Answer | Exception = ()
+        self.outcome: Settled | Exception = []
 
 
 class _Lookups:
@@ -66,7 +68,7 @@ class _Lookups:
 
     async def look_up(
         self, resolver: Resolver, host: str, runtime: Runtime, until: float
-    ) -> Answer:
+    ) -> Settled:
         signal = runtime.signal()
         with self._lock:
             lookup = self._latest.get((id(resolver), host))
@@ -159,7 +161,6 @@ async def resolve(resolver: Resolver, host: str, runtime: Runtime, until: float)
         answer = _settled(resolver(host))
     else:
         answer = await _lookups.look_up(resolver, host, runtime, until)
-    if isinstance(answer, Awaitable):
+    while not isinstance(answer, list):
         answer = _settled(await runtime.finish(answer, until))
-    assert isinstance(answer, list)
     return answer

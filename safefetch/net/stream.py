@@ -4,34 +4,54 @@ from __future__ import annotations
 
 import errno
 import socket
+import threading
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from time import monotonic
-from typing import Protocol
 
 from safefetch.net.runtime import Runtime, TimeUp, is_ready
 
-# Just under the size at which malloc would map fresh pages for each read.
-READ_SIZE = 120 * 1024
+READ_SIZE = 64 * 1024
+BULK_READ_SIZE = 256 * 1024
+# A read may complete a TLS record that an earlier one began, once in each of two layers.
+_DECRYPTION_SLACK = 64 * 1024
 _READS_BETWEEN_CHECKPOINTS = 16
 
 
-class Stream(Protocol):
+class _Scratch(threading.local):
+    """Where each thread's reads land. Fresh buffers would double the cost of a large download."""
+
+    def __init__(self) -> None:
+        self.buffer = memoryview(bytearray(BULK_READ_SIZE + _DECRYPTION_SLACK))
+
+
+scratch = _Scratch()
+
+
+class Stream(ABC):
     """Reads and writes raise OSError or `TimeUp`. Closing never waits, so nothing cancels it."""
 
-    @property
-    def socket(self) -> socket.socket: ...
+    socket: socket.socket
 
-    async def read(self, until: float) -> bytes: ...
+    @abstractmethod
+    async def borrow(self, until: float, size: int) -> memoryview:
+        """Read into the thread's scratch buffer. The view is good only until the next `await`."""
 
+    async def read(self, until: float) -> bytes:
+        return bytes(await self.borrow(until, READ_SIZE))
+
+    @abstractmethod
     async def write(self, data: bytes, until: float) -> None: ...
 
+    @abstractmethod
     def has_input(self) -> bool:
         """Whether a read would return at once, with data or with the end."""
 
+    @abstractmethod
     def close(self) -> None: ...
 
 
-class SocketStream:
+class SocketStream(Stream):
     def __init__(self, sock: socket.socket, runtime: Runtime) -> None:
         self.socket = sock
         self._runtime = runtime
@@ -40,7 +60,7 @@ class SocketStream:
         self._just_wrote = False
         self._reads_since_wait = 0
 
-    async def read(self, until: float) -> bytes:
+    async def borrow(self, until: float, size: int) -> memoryview:
         if self._just_wrote:  # the reply cannot be here yet
             self._just_wrote = False
             await self._wait(False, until)
@@ -49,9 +69,10 @@ class SocketStream:
         else:  # a fast sender must not keep the event loop to itself
             self._reads_since_wait = 0
             await self._runtime.checkpoint()
+        buffer = scratch.buffer
         while True:
             try:
-                return self.socket.recv(READ_SIZE)
+                return buffer[: self.socket.recv_into(buffer, size)]
             except BlockingIOError:
                 pass
             await self._wait(False, until)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import socket
 import ssl
 from functools import lru_cache
 from time import monotonic
+from typing import Any
 
 from safefetch.net.runtime import TimeUp
-from safefetch.net.stream import Stream
+from safefetch.net.stream import READ_SIZE, Stream, scratch
 
 Verify = ssl.SSLContext | bool | str | os.PathLike[str]
 Certificate = str | tuple[str, str] | tuple[str, str, str]
@@ -64,16 +64,12 @@ def _new_context(store: str | None) -> ssl.SSLContext:
 _shared_context = lru_cache(maxsize=8)(_new_context)
 
 
-class TlsStream:
+class TlsStream(Stream):
     def __init__(self, inner: Stream, context: ssl.SSLContext, name: str) -> None:
-        self._inner = inner
+        self._inner, self.socket = inner, inner.socket
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self.session = context.wrap_bio(self._incoming, self._outgoing, server_hostname=name)
         self._has_ended = False
-
-    @property
-    def socket(self) -> socket.socket:
-        return self._inner.socket
 
     async def handshake(self, until: float) -> None:
         """The last flight is left to go out with the first write, in one packet."""
@@ -83,15 +79,15 @@ class TlsStream:
                 break
             except ssl.SSLWantReadError:
                 pass
-            if not await self._exchange(until):
+            if not await self._exchange(until, READ_SIZE):
                 raise ssl.SSLEOFError("the server closed the connection during the handshake")
         if self.session.selected_alpn_protocol() not in (None, "http/1.1"):
             raise ssl.SSLError("the TLS context offers a protocol other than HTTP/1.1")
 
-    async def read(self, until: float) -> bytes:
+    async def borrow(self, until: float, size: int) -> memoryview:
         while not (data := self._decrypt()) and not self._has_ended:
             # Many servers close without close_notify. HTTP's own framing notices a cut.
-            self._has_ended = not await self._exchange(until)
+            self._has_ended = not await self._exchange(until, size)
         return data
 
     async def write(self, data: bytes, until: float) -> None:
@@ -106,25 +102,25 @@ class TlsStream:
     def close(self) -> None:
         self._inner.close()
 
-    def _decrypt(self) -> bytes:
+    def _decrypt(self) -> memoryview:
         """Every whole record that has arrived, so that nothing readable stays hidden here."""
-        records = []
-        read, incoming = self.session.read, self._incoming
+        buffer, filled, incoming = scratch.buffer, 0, self._incoming
+        read: Any = self.session.read  # with a buffer it returns a count, which typeshed omits
         try:
             while incoming.pending:
-                if not (record := read(_RECORD_SIZE)):
+                if not (size := read(_RECORD_SIZE, buffer[filled:])):
                     self._has_ended = True
                     break
-                records.append(record)
+                filled += size
         except ssl.SSLWantReadError:
             pass
-        return b"".join(records)
+        return buffer[:filled]
 
-    async def _exchange(self, until: float) -> bool:
+    async def _exchange(self, until: float, size: int) -> bool:
         """Send what TLS has to send and take in more. False at the end of the stream."""
         # A flood of records with no data in them would otherwise never meet a wait.
         if monotonic() >= until:
             raise TimeUp
         if self._outgoing.pending:
             await self._inner.write(self._outgoing.read(), until)
-        return self._incoming.write(await self._inner.read(until)) > 0
+        return self._incoming.write(await self._inner.borrow(until, size)) > 0

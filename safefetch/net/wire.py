@@ -13,7 +13,7 @@ from safefetch.errors import failure
 from safefetch.net.faults import network_error, timeout_error
 from safefetch.net.route import Route
 from safefetch.net.runtime import Runtime, TimeUp
-from safefetch.net.stream import Stream
+from safefetch.net.stream import BULK_READ_SIZE, READ_SIZE, Stream
 from safefetch.net.tls import TlsStream
 from safefetch.rules.budget import FRAMING_PER_CHUNK, MAX_FRAMING_BYTES, Budget
 from safefetch.rules.url import Url
@@ -81,14 +81,15 @@ class Wire:
                 httpx.ConnectError, f"TLS with {self.url.shown} failed", error
             ) from error
 
-    async def read(self, timeout: float | None) -> bytes:
+    async def read(self, timeout: float | None) -> memoryview:
+        """The view is borrowed. httpcore copies it into its parser before anything else runs."""
         if self._held_back:
-            data, self._held_back = self._held_back, b""
+            data, self._held_back = memoryview(self._held_back), b""
         else:
             data = await self._receive(timeout)
             # A chunked or bodiless response ends with a blank line; make the parser ask for it.
             if len(data) > 1 and (b"\n" + data[-3:]).endswith((b"\n\r\n", b"\n\n")):
-                data, self._held_back = data[:-1], data[-1:]
+                data, self._held_back = data[:-1], bytes(data[-1:])
         self._last_was_one_byte = len(data) == 1
         return data
 
@@ -120,7 +121,7 @@ class Wire:
                 return self.stream.socket.getpeername()
         return None
 
-    async def _receive(self, timeout: float | None) -> bytes:
+    async def _receive(self, timeout: float | None) -> memoryview:
         assert self.stream is not None
         if not self.may_wait:
             raise failure(httpx.ReadError, "The response was closed.")
@@ -129,7 +130,10 @@ class Wire:
             raise self.budget.out_of_framing()
         until = self.budget.until(timeout)
         try:
-            data = await self.stream.read(until)
+            # Small until the body begins: the parser works through a read without a pause.
+            data = await self.stream.borrow(
+                until, BULK_READ_SIZE if self._body_bytes else READ_SIZE
+            )
         except TimeUp:
             raise timeout_error(httpx.ReadTimeout, "reading from", self.budget, until) from None
         except OSError as error:
@@ -141,8 +145,9 @@ class Wire:
         self.received += len(data)
         return data
 
-    def _find_end_of_head(self, data: bytes) -> None:
-        searched = self._head_tail + data
+    def _find_end_of_head(self, data: memoryview) -> None:
+        searched = self._head_tail + data if self._head_tail else data
         if blank_line := _BLANK_LINE.search(searched):
             self._head_bytes = self.received - len(self._head_tail) + blank_line.end()
-        self._head_tail = searched[-2:]
+        else:
+            self._head_tail = bytes(searched[-2:])

@@ -28,7 +28,7 @@ class Caps(NamedTuple):
             raise ValueError(f"max_hops counts the first request, so it is 1 or more: not {hops!r}")
         if size is not None and not (isinstance(size, int) and size >= 0):
             raise ValueError(f"budget_bytes is a whole number, 0 or more, or None: not {size!r}")
-        if seconds is not None and not (isinstance(seconds, int | float) and seconds >= 0):
+        if seconds is not None and not (isinstance(seconds, (int, float)) and seconds >= 0):
             raise ValueError(f"budget_seconds is a number, 0 or more, or None: not {seconds!r}")
         return self
 

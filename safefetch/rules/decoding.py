@@ -54,11 +54,17 @@ class BodyDecoder:
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         """The output for one piece of the body, in bounded steps that may be empty."""
+        if not data:
+            return iter(())
         self._is_empty = False
         if len(self._layers) != len(self._codings):
             names = printable(b", ".join(self._codings).decode("latin-1"), limit=60)
             raise self._undecodable(f"its Content-Encoding, '{names}', is not supported")
-        return self._pass_through(0, data)
+        if self._layers:
+            return self._pass_through(0, data)
+        allowed = self._budget.decoded.take(self._budget.received.take(data))
+        self.truncated = self._is_cut(allowed, data)
+        return iter((allowed,))
 
     def finish(self) -> None:
         """The body has ended: every layer must have ended too."""
@@ -67,13 +73,9 @@ class BodyDecoder:
 
     def _pass_through(self, depth: int, data: bytes) -> Iterator[bytes]:
         allowed = self._meters[depth].take(data)
-        is_over = len(allowed) < len(data)
-        if is_over and not self._truncate:
-            raise self._budget.out_of_bytes()
-        if depth == len(self._meters) - 1 or not allowed:
+        is_cut = self._is_cut(allowed, data)
+        if depth == len(self._layers) or not allowed:
             yield allowed
-        elif not self._layers:
-            yield from self._pass_through(depth + 1, allowed)
         else:
             layer = self._layers[depth]
             try:
@@ -83,7 +85,14 @@ class BodyDecoder:
                         return
             except layer.error as error:
                 raise self._undecodable(f"its compressed stream is damaged ({error})") from error
-        self.truncated |= is_over
+        self.truncated |= is_cut
+
+    def _is_cut(self, allowed: bytes, data: bytes) -> bool:
+        if len(allowed) == len(data):
+            return False
+        if not self._truncate:
+            raise self._budget.out_of_bytes()
+        return True
 
     def _undecodable(self, why: str) -> httpx.DecodingError:
         message = f"Could not decode the body from {self._budget.url.shown}: {why}."

@@ -58,31 +58,33 @@ class HostSet:
     """Patterns indexed so that a lookup costs the same however many there are."""
 
     def __init__(self, patterns: Iterable[Pattern]) -> None:
-        self._entries = {
-            (pattern.address.number if pattern.address else pattern.host, pattern.port)
-            for pattern in patterns
-        }
+        self._exact: dict[str | int, set[int | None]] = {}
+        self._under: dict[str | int, set[int | None]] = {}  # "*" is everything under ""
+        for host, port, address in patterns:
+            if host.startswith("*"):
+                self._under.setdefault(host[2:], set()).add(port)
+            else:
+                self._exact.setdefault(address.number if address else host, set()).add(port)
 
     def matches(self, url: Url) -> bool:
-        return bool(self._entries) and any(self._has(key, url.port) for key in _keys(url))
+        return self._has(url, None)
 
     def names_port(self, url: Url) -> bool:
         """Whether a pattern that matches spells out this very port."""
-        return any((key, url.port) in self._entries for key in _keys(url))
+        return self._has(url, url.port)
 
     def names_address(self, number: int, port: int) -> bool:
-        return self._has(number, port)
+        ports = self._exact.get(number)
+        return ports is not None and (None in ports or port in ports)
 
-    def _has(self, key: str | int, port: int) -> bool:
-        return (key, None) in self._entries or (key, port) in self._entries
-
-
-def _keys(url: Url) -> list[str | int]:
-    """Every pattern host that would match."""
-    if url.address:
-        return [url.address.number, "*"]
-    keys: list[str | int] = [url.name, "*"]
-    parent = url.name
-    while parent := parent.partition(".")[2]:
-        keys.append(f"*.{parent}")
-    return keys
+    def _has(self, url: Url, or_port: int | None) -> bool:
+        ports = self._exact.get(url.address.number if url.address else url.name)
+        if ports and (url.port in ports or or_port in ports):
+            return True
+        # No name ends in a number, so the tail of an address can match nothing but "*".
+        parent = url.name if self._under else ""
+        while parent:
+            ports = self._under.get(parent := parent.partition(".")[2])
+            if ports and (url.port in ports or or_port in ports):
+                return True
+        return False

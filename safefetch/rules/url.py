@@ -73,7 +73,7 @@ def parse_url(text: str, base: Url | None = None) -> Url:
     if len(text) > MAX_URL_LENGTH:
         raise _too_long()
     try:
-        href = ada_url.URL(text, base and base.href).href
+        href = ada_url.normalize_url(text) if base is None else ada_url.join_url(base.href, text)
     except ValueError:
         raise _unparsable(text, base) from None
     if len(href) > MAX_URL_LENGTH:

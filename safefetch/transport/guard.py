@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import httpx
 
 from safefetch.errors import Blocked, Reason
-from safefetch.fetch.options import Settings, caps_from, check_names, route_settings
+from safefetch.fetch.options import Settings, caps_from, check_names, route_from
 from safefetch.net.connect import SocketOptions
 from safefetch.net.engine import Engine
 from safefetch.net.exchange import Exchange
 from safefetch.net.pool import Pool
-from safefetch.net.route import Route
 from safefetch.net.runtime import Runtime
 from safefetch.net.tls import Certificate
 from safefetch.rules.budget import Caps
@@ -26,7 +25,6 @@ from safefetch.rules.url import parse_url
 
 # httpx copies a request's extensions to the request that a redirect asks for.
 CHAIN_KEY = "safefetch.chain"
-_ROUTE_EXTRAS = ("cert", "local_address", "socket_options")
 _PASSED_ON = ("timeout", "trace")
 _HTTPX_LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=20)
 
@@ -56,10 +54,8 @@ class Guard:
         self._send_credentials = options.get("send_credentials", True)
         self._byte_stream = byte_stream
         self._ledger = CookieLedger()
-        more = {name: options[name] for name in _ROUTE_EXTRAS if name in options}
-        route = Route(**route_settings(options), **more)
         self.pool = Pool(options.get("limits") or _HTTPX_LIMITS)
-        self._engine = Engine(route, self.pool, options.get("on_decision"))
+        self._engine = Engine(route_from(options), self.pool, options.get("on_decision"))
 
     async def send(self, request: Any, runtime: Runtime) -> Exchange:
         """`request` is httpx's or httpx2's."""

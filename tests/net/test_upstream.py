@@ -1,6 +1,3 @@
-import contextlib
-import select
-import socket
 
 import httpx
 import pytest
@@ -110,17 +107,7 @@ def test_a_proxy_that_is_down_is_never_gone_round(fetch, origins):
 
 def test_tls_to_the_origin_inside_tls_to_a_private_proxy(fetch, origins):
     www, proxy = origins.start(tls=True), origins.internal(tls=True)
-
-    def relay(_seen):
-        (client,) = proxy.open
-        with socket.create_connection((www.address, www.port)) as far, contextlib.suppress(OSError):
-            while ready := select.select([client, far], [], [], 5)[0]:
-                if not (data := ready[0].recv(65536)):
-                    break
-                (far if ready[0] is client else client).sendall(data)
-        return HANG_UP
-
-    proxy.serve(head(), relay, path=f"{www.address}:{www.port}")
+    proxy.serve(*proxy.tunnel_to(www), path=f"{www.address}:{www.port}")
     url = www.serve(reply(bytes(300_000)))
     assert fetch(url, proxy=proxy.url).content == bytes(300_000)
     assert (proxy.requests[0].sni, www.requests[0].sni) == (proxy.name, www.name)

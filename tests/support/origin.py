@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import select
 import socket
 import ssl
 import threading
@@ -90,6 +91,7 @@ class Origin:
         self.port = self.listener.getsockname()[1]
         self.url = f"{'https' if context else 'http'}://{name}:{self.port}"
         self.requests, self.scripts, self.open = [], {}, set()
+        self.default = [reply()]
         self.accepted = 0
         self.paths = itertools.count()
         self.stopped = threading.Event()
@@ -153,7 +155,7 @@ class Origin:
 
     def play(self, connection, seen):
         keep_alive = True
-        for step in self.scripts.get(seen.target.partition("?")[0], [reply()]):
+        for step in self.scripts.get(seen.target.partition("?")[0], self.default):
             step = step(seen) if callable(step) else step
             if step is HANG_UP:
                 return False
@@ -169,6 +171,20 @@ class Origin:
             elif self.stopped.wait(step):
                 return False
         return keep_alive
+
+    def tunnel_to(self, origin):
+        """A script that answers CONNECT as a proxy would, for one client at a time."""
+
+        def relay(_seen):
+            (client,) = self.open
+            with socket.create_connection((origin.address, origin.port)) as far:
+                while ready := select.select([client, far], [], [], 5)[0]:
+                    if not (data := ready[0].recv(65536)):
+                        break
+                    (far if ready[0] is client else client).sendall(data)
+            return HANG_UP
+
+        return [head(), relay]
 
     def hang_up(self):
         """Close every open connection, as a server's keep-alive timeout does."""

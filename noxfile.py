@@ -1,0 +1,100 @@
+"""`nox` runs the linters and the tests. The other sessions are asked for by name."""
+
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "tests"]
+nox.options.default_venv_backend = "venv"
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+PYTHONS = ["3.11", "3.12", "3.13"]
+
+
+def install(session, *groups):
+    session.install("-e", ".[all]", *nox.project.dependency_groups(PROJECT, *groups))
+
+
+@nox.session
+def lint(session):
+    install(session, "lint")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session
+def tests(session):
+    install(session, "test")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session(python=PYTHONS)
+def pythons(session):
+    """The tests on each supported Python."""
+    tests(session)
+
+
+@nox.session(python=PYTHONS[0])
+def lowest(session):
+    """The tests on the lowest versions that pyproject.toml allows."""
+    project = PROJECT["project"]
+    extras = [each for extra in project["optional-dependencies"].values() for each in extra]
+    floors = [each.replace(">=", "==") for each in project["dependencies"] + extras if ">=" in each]
+    session.install("-e", ".", *floors, *nox.project.dependency_groups(PROJECT, "test"))
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def coverage(session):
+    """Branch coverage of the package, subprocesses included."""
+    install(session, "test")
+    session.install("coverage>=7.10")
+    session.run("coverage", "erase")
+    session.run("coverage", "run", "-m", "pytest", *session.posargs)
+    session.run("coverage", "combine", "--quiet")
+    session.run("coverage", "report")
+
+
+@nox.session
+@nox.parametrize("extra", ["", "httpx2", "proxy", "read", "mcp", "sandbox"])
+def wheel(session, extra):
+    """The built wheel, installed and used with no extra and with each alone."""
+    script = Path("tests/installed.py").resolve()
+    with tempfile.TemporaryDirectory() as folder:
+        session.run("pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, ".")
+        (built,) = Path(folder).glob("*.whl")
+        session.install(f"{built}[{extra}]" if extra else str(built))
+        session.run("python", "-I", str(script), extra)
+
+
+@nox.session
+def bench(session):
+    """Needs nginx, squid and python3-doc. Name benchmarks to run only those."""
+    install(session, "bench")
+    for name in session.posargs or ["peers", "wide", "proxy", "reader", "sandbox"]:
+        session.run("python", "-m", f"benchmarks.{name}")
+
+
+@nox.session(python=PYTHONS[0])
+def fuzz(session):
+    """Fuzz each parser with atheris. The argument is the seconds for each."""
+    install(session)
+    session.install("atheris")
+    session.run("python", "-m", "tests.fuzz", *session.posargs)
+
+
+@nox.session
+def mutate(session):
+    """Mutation-test safefetch/rules."""
+    install(session, "test")
+    session.run("python", "-m", "tests.mutate", *session.posargs)
+
+
+@nox.session
+def soak(session):
+    """200,000 mixed fetches through the library and through the proxy."""
+    install(session, "test")
+    session.run("python", "-m", "tests.soak", *session.posargs)
