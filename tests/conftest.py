@@ -1,9 +1,10 @@
 import ipaddress
+import os
 import socket
 import sys
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from tests.support.interfaces import FETCHES, TRANSPORTS, Interface
 from tests.support.origin import Origins
@@ -11,7 +12,11 @@ from tests.support.origin import Origins
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
-settings.load_profile("quick")
+# A mutant is killed by any failure, so shrinking it is wasted time.
+settings.register_profile(
+    "mutants", settings.get_profile("quick"), phases=[Phase.explicit, Phase.generate]
+)
+settings.load_profile("mutants" if "MUTANT_UNDER_TEST" in os.environ else "quick")
 
 escapes = []
 
