@@ -7,14 +7,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from math import inf
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safefetch.cli.options import add_policy_options, add_upstream_options, with_policy_flags
-from safefetch.errors import PolicyError, needs_extra
+from safefetch.errors import PolicyError
+from safefetch.proxy.config import Config, parse_config
+from safefetch.proxy.service import Service, listen_on
+from safefetch.proxy.worker import run_loop
 from safefetch.rules.policy import Policy, read_toml
-
-if TYPE_CHECKING:
-    from safefetch.proxy.config import Config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,14 +52,11 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--workers must be 1 or more")
     if not 0 <= args.drain_seconds < inf:
         raise ValueError("--drain-seconds must be 0 or more")
-    with needs_extra("proxy"), ExitStack() as sockets:
-        from safefetch.proxy.service import Service, listen_on
-        from safefetch.proxy.worker import run_loop
-
+    with ExitStack() as sockets:
         listener = sockets.enter_context(listen_on(args.listen))
         admin = sockets.enter_context(listen_on(args.admin)) if args.admin else None
         service = Service(_Loader(args).load, listener, admin, args.workers, args.drain_seconds)
-        run_loop(service.run())
+        run_loop(service.run)
     return 0
 
 
@@ -71,8 +68,6 @@ class _Loader:
         self._had_settings = False
 
     def load(self) -> Config:
-        from safefetch.proxy.config import parse_config
-
         args = self._args
         table = {} if args.policy is None else read_toml(args.policy)
         if self._had_settings and not table:

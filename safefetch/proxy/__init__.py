@@ -1,10 +1,7 @@
 """The egress proxy: the same `Policy`, enforced on code that does not use the library."""
 
-from safefetch.errors import needs_extra
-
-with needs_extra("proxy"):
-    from safefetch.proxy.access import Access, Client
-    from safefetch.proxy.limits import Limits
-    from safefetch.proxy.server import Proxy
+from safefetch.proxy.access import Access, Client
+from safefetch.proxy.limits import Limits
+from safefetch.proxy.server import Proxy
 
 __all__ = ["Access", "Client", "Limits", "Proxy"]

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import secrets
 
-import httpx
-
 from safefetch.net.upstream import check_forwarded, forwarding_headers
 from safefetch.proxy.origin import Origin
-from safefetch.proxy.parsing import ResponseParser
 from safefetch.proxy.relay import Relay
 from safefetch.proxy.replies import Fault
 from safefetch.rules.forwarding import CHUNKED, LAST_CHUNK, BadMessage, Response, as_chunk
@@ -18,139 +15,133 @@ _MAX_INTERIM_RESPONSES = 32
 
 
 class Exchange(Relay):
-    path = b"/"
+    keeps_client = False
+    _response: Response | None = None
     _token = ""
-    _may_retry = False
     _interim_responses = 0
     _is_chunking = False
-    _keeps_client = False
-    _keeps_origin = False
 
-    def start(self) -> None:
+    def start(self, path: bytes, idle: Origin | None) -> None:
         if self.url.scheme != "http":
             raise BadMessage("an https URL needs a CONNECT tunnel")
-        self.is_whole = self.gate.route.forwards(self.url)
-        origin = self.connection.take_idle(self.url)
-        if origin is None:
-            self._dial()
+        self._path = path
+        if self.gate.route.upstream is not None:
+            self.is_whole = self.gate.route.forwards(self.url)
+        self._may_retry = idle is not None and not idle.is_closed
+        if idle is None or idle.is_closed:
+            self.dial()
         else:
-            # The server may be closing the connection at this very moment.
-            self._may_retry = not self.request.has_body and self.request.method in _IDEMPOTENT
-            self.connected(origin)
+            self._use(idle)
 
-    def send_body(self, piece: bytes) -> None:
-        """An empty piece ends the body."""
+    def send_body(self, data: bytes, is_last: bool) -> None:
         assert self.origin is not None
-        self.wants_body = bool(piece)
-        if self.request.is_chunked:
-            piece = as_chunk(piece) if piece else LAST_CHUNK
-        if not self.origin.transport.is_closing():
-            self.origin.transport.write(piece)
+        if self.request.fields.length is None:
+            data = as_chunk(data) + LAST_CHUNK if is_last else as_chunk(data)
+        self.origin.write(data)
 
     def from_origin(self, data: bytes) -> None:
+        connection = self.connection
+        parser = connection.responses
+        parser.buffer += data
         self._may_retry = False
-        if self.connection.count_download(len(data)):
-            assert self.origin is not None and self.origin.parser is not None
-            self.origin.parser.feed(data)
-            self._pass_on(self.origin.parser)
+        head = b""
+        try:
+            while self._response is None:
+                response = parser.next_response(self.request.method)
+                if response is None:
+                    connection.write(head)
+                    return
+                head += self._head_for(response)
+            body = parser.next_body() if parser.in_body else b""
+        except BadMessage as error:
+            if self.has_replied and head:  # nothing of it has left yet
+                self.has_replied = self.ends_with_close = False
+            why = f"Rejected the response from {self.url.shown}: {error}."
+            connection.fail(Fault(502, "http_protocol_error", why))
+            return
+        if self._is_chunking:
+            body = as_chunk(body) if parser.in_body else as_chunk(body) + LAST_CHUNK
+        connection.write(head + body)
+        if not parser.in_body:
+            self._finish(self._response.keeps_alive and not parser.buffer)
 
     def origin_ended(self) -> None:
-        assert self.origin is not None and self.origin.parser is not None
-        self._keeps_origin = False
-        self.origin.parser.feed_eof()
-        self._pass_on(self.origin.parser)
-        if self.connection.relay is self:
-            self.origin.abort()
+        response = self._response
+        if response is None or response.length is not None or response.is_chunked:
+            self.abort()
             self.origin_lost()
+            return
+        if self._is_chunking:
+            self.connection.write(LAST_CHUNK)
+        self._finish(keeps_origin=False)
 
     def origin_lost(self) -> None:
-        if self._may_retry:
+        # A server may close a kept connection at the very moment that it is used again.
+        if (
+            self._may_retry
+            and self.request.fields.length == 0
+            and self.request.method in _IDEMPOTENT
+        ):
             self._may_retry, self.origin = False, None
-            self._dial()
+            try:
+                self.dial()
+            except Exception as error:
+                self.connection.fail_with(error)
         else:
             why = f"{self.url.shown} closed the connection before its response was complete."
             self.connection.fail(Fault(502, "connection_terminated", why))
 
+    def origin_flushed(self) -> None:
+        self.connection.advance()
+
     def _begin(self, origin: Origin) -> None:
-        request, target, fields = self.request, self.path, self.request.fields
+        request, target, fields = self.request, self._path, self.request.fields.lines
         if self.is_whole:
-            upstream = self._dialled_by.route.upstream
+            upstream = self._first_gate.route.upstream
             assert upstream is not None
             self._token = secrets.token_hex(16)
             target = self.url.origin.encode() + target
-            fields += b"".join(b"%b: %b\r\n" % f for f in forwarding_headers(upstream, self._token))
-        if origin.parser is None:
-            origin.parser = ResponseParser()
-        origin.parser.method = request.method
+            fields += b"".join(b"\r\n%b: %b" % f for f in forwarding_headers(upstream, self._token))
         host = self.url.authority.encode()
-        origin.transport.write(
-            b"%b %b HTTP/1.1\r\nHost: %b\r\n%b\r\n" % (request.method, target, host, fields)
+        origin.write(
+            b"%b %b HTTP/1.1\r\nHost: %b%b\r\n\r\n" % (request.method, target, host, fields)
         )
-        if request.has_body:
-            self.wants_body = True
+        if request.fields.length != 0:
             self.connection.advance()
 
-    def _pass_on(self, parser: ResponseParser) -> None:
-        events, connection = parser.events, self.connection
-        output: list[bytes] = []
-        is_complete, error = False, None
-        try:
-            while events and not is_complete:
-                event = events.popleft()
-                if isinstance(event, bytes):
-                    is_complete = not event
-                    if self._is_chunking:
-                        event = as_chunk(event) if event else LAST_CHUNK
-                    output.append(event)
-                elif isinstance(event, Response):
-                    output.append(self._head_for(event))
-                else:
-                    raise event
-        except (BadMessage, httpx.TransportError) as caught:
-            error = caught
-        connection.write(b"".join(output))
-        if isinstance(error, BadMessage):
-            why = f"Rejected the response from {self.url.shown}: {error}."
-            connection.fail(Fault(502, "http_protocol_error", why))
-        elif error is not None:
-            connection.fail_with(error)
-        elif is_complete:
-            self._finish(parser)
-
     def _head_for(self, response: Response) -> bytes:
-        request = self.request
+        fields, connection = self.request.fields, self.connection
         if self.is_whole:
-            check_forwarded(self.url, response.status, response.headers, self._token)
+            headers = [(b"proxy-status", response.proxy_status)]
+            check_forwarded(self.url, response.status, headers, self._token)
         if response.status == 407:
             raise BadMessage("only a proxy may answer 407")
         if response.status < 200:
             self._interim_responses += 1
             if self._interim_responses > _MAX_INTERIM_RESPONSES:
                 raise BadMessage("it sent too many 1xx responses")
-            return response.head + b"\r\n" if request.is_http11 else b""
-        self.has_replied = True
-        self._keeps_origin = response.keeps_alive
-        keeps = request.keeps_alive and not (self.wants_body or self.connection.hub.is_draining)
+            return response.head + b"\r\n\r\n" if fields.is_http11 else b""
+        self._response, self.has_replied = response, True
         head = response.head
-        if response.has_body and not response.has_length:
-            # Chunks let the client tell a whole body from one that was cut off.
-            self._is_chunking = request.is_http11
-            if self._is_chunking:
+        if response.length is None:
+            if fields.is_http11:  # chunks let the client tell a whole body from a cut one
+                self._is_chunking = True
                 head += CHUNKED
             else:
-                keeps = False
-        self._keeps_client = keeps
-        if not keeps:
-            return head + b"Connection: close\r\n\r\n"
-        return head + (b"\r\n" if request.is_http11 else b"Connection: keep-alive\r\n\r\n")
+                self.ends_with_close = True
+        self.keeps_client = fields.keeps_alive and not (
+            self.ends_with_close or connection.requests.in_body or connection.hub.is_draining
+        )
+        if not self.keeps_client:
+            return head + b"\r\nConnection: close\r\n\r\n"
+        return head + (b"\r\n\r\n" if fields.is_http11 else b"\r\nConnection: keep-alive\r\n\r\n")
 
-    def _finish(self, parser: ResponseParser) -> None:
+    def _finish(self, keeps_origin: bool) -> None:
         origin = self.origin
         assert origin is not None
-        is_clean = not (parser.events or origin.transport.get_write_buffer_size())
-        if is_clean and self._keeps_origin and self._keeps_client and self._dialled_by is self.gate:
-            self.connection.keep_idle(self.url, origin)
+        origin.relay = self.origin = None
+        if keeps_origin and not origin.backlog and self._first_gate is self.gate:
+            self.connection.finish_request(self, origin)
         else:
-            origin.abort()
-        self.origin = None
-        self.connection.finish_request(self._keeps_client)
+            origin.close()
+            self.connection.finish_request(self, None)

@@ -13,9 +13,8 @@ from safefetch.net.on_asyncio import RUNTIME
 from safefetch.net.own_addresses import is_own
 from safefetch.net.resolver import Resolver
 from safefetch.net.route import Route
-from safefetch.net.stream import Stream
 from safefetch.proxy.access import Access, Client
-from safefetch.rules.budget import Budget, Caps
+from safefetch.rules.budget import Budget
 from safefetch.rules.client_hello import NOT_TLS, Hello
 from safefetch.rules.tunnels import check_hello, inspects_tunnels
 from safefetch.rules.url import Url
@@ -23,7 +22,6 @@ from safefetch.rules.verdicts import Judged, check_addresses, check_host_rules
 
 DNS_CACHE_SECONDS = 5.0
 DNS_CACHE_NAMES = 1024
-_NO_DEADLINE = Caps(budget_seconds=None)
 
 
 class Gate:
@@ -42,15 +40,23 @@ class Gate:
         self.inspects_tunnels = inspects_tunnels(policy)
         # A caller's own resolver is asked every time: it knows best what may be kept.
         self._keeps_answers = resolver is None
-        self._answers: dict[str, tuple[float, list[str]]] = {}
+        self._answers: dict[Url, tuple[float, list[str]]] = {}
+        # The verdict on a name depends on nothing but the policy, and a gate never changes that.
+        self._passed: set[Url] = set()
 
     def check(self, url: Url) -> Blocked | None:
+        if url in self._passed:
+            return None
         self.route.check(url)
         if self._reported is not None:
             try:
                 check_host_rules(self._reported, url)
             except Blocked as refusal:
                 return refusal
+        if url.address is None:
+            if len(self._passed) >= DNS_CACHE_NAMES:
+                self._passed.clear()
+            self._passed.add(url)
         return None
 
     def check_hello(self, url: Url, hello: Hello) -> Blocked | None:
@@ -76,32 +82,25 @@ class Gate:
         if address is not None:
             check_addresses(self.route.policy, url, [address], is_own)
 
-    async def open(self, url: Url, seconds: float, whole: bool) -> tuple[Stream, str | None]:
-        """A stream to a judged address, or to the upstream proxy if it takes requests `whole`."""
-        route, budget = self.route, Budget(_NO_DEADLINE, url)
-        until = budget.started + seconds
-        if whole:
-            return await route.open_to_proxy(RUNTIME, budget, until), None
-        expiry, answers = self._answers.get(url.name, (0.0, []))
-        if budget.started < expiry:
-            addresses = check_addresses(route.policy, url, answers, is_own)
-        else:
-            addresses = await route.locate(url, RUNTIME, budget, until)
-            self._keep(url, addresses)
-        try:
-            return await route.open(url, addresses, RUNTIME, budget, until)
-        except Exception:
-            self._answers.pop(url.name, None)  # the host may have moved
-            raise
+    def known_addresses(self, url: Url) -> Judged | None:
+        """The addresses of a URL that has passed `check`, judged afresh, if no lookup is due."""
+        kept = self._answers.get(url)
+        if kept is None or monotonic() >= kept[0]:
+            return None
+        return check_addresses(self.route.policy, url, kept[1], is_own)
 
-    def _keep(self, url: Url, addresses: Judged) -> None:
-        # Which of localhost's addresses come back depends on the port, so it is never kept.
-        if self._keeps_answers and addresses and not url.address and not url.is_localhost:
-            self._answers.pop(url.name, None)
+    async def locate(self, url: Url, budget: Budget, until: float) -> Judged:
+        addresses = await self.route.locate(url, RUNTIME, budget, until)
+        if self._keeps_answers and addresses:
+            self.forget(url)
             if len(self._answers) >= DNS_CACHE_NAMES:
                 del self._answers[next(iter(self._answers))]
             texts = [address.text for address in addresses]
-            self._answers[url.name] = (monotonic() + DNS_CACHE_SECONDS, texts)
+            self._answers[url] = (monotonic() + DNS_CACHE_SECONDS, texts)
+        return addresses
+
+    def forget(self, url: Url) -> None:
+        self._answers.pop(url, None)
 
 
 class Gates:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
 from collections.abc import Coroutine
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -11,37 +10,36 @@ from typing import TYPE_CHECKING, Any
 from safefetch.proxy.gate import Gates
 from safefetch.proxy.journal import Journal
 from safefetch.proxy.limits import Limits
+from safefetch.proxy.poller import Poller
+from safefetch.proxy.splice import Splicer
 
 if TYPE_CHECKING:
     from safefetch.proxy.connection import Connection
 
 
 class Hub:
+    poller: Poller  # from the first start
+
     def __init__(self, gates: Gates, limits: Limits, journal: Journal) -> None:
         self.gates, self.limits, self.journal = gates, limits, journal
         self.connections: dict[Connection, str | None] = {}  # to the client it counts against
+        self.splicer = Splicer()
         self.tasks: set[asyncio.Task[None]] = set()
         self.bytes_up = self.bytes_down = self.accepted = 0
-        self.is_draining = self.is_closed = False
-        self.emptied = asyncio.Event()
-        self.emptied.set()
-        self._per_client: Counter[str] = Counter()
+        self.is_draining = False
+        self.emptied = asyncio.Event()  # once it is draining
+        self._per_client: dict[str, int] = {}
         # Those that have sent no request yet, or are only lingering: the first to make room.
         self._spare: dict[Connection, None] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     def admit(self, connection: Connection) -> bool:
-        if self.is_closed:
-            return False
         if len(self.connections) >= self.limits.max_connections:
             if not self._spare:
                 return False
-            oldest = next(iter(self._spare))
-            oldest.turn_away()
-            self.release(oldest)
+            next(iter(self._spare)).turn_away()
         self.accepted += 1
         self.connections[connection] = self._spare[connection] = None
-        self.emptied.clear()
         if self._timer is None:
             self._schedule()
         return True
@@ -50,11 +48,11 @@ class Hub:
         """Count a connection against a client, if the client has room for it."""
         if self.connections[connection] == client:
             return True
-        if self._per_client[client] >= self.limits.max_connections_per_client:
+        if self._per_client.get(client, 0) >= self.limits.max_connections_per_client:
             return False
         self._unassign(connection)
         self.connections[connection] = client
-        self._per_client[client] += 1
+        self._per_client[client] = self._per_client.get(client, 0) + 1
         return True
 
     def mark_spare(self, connection: Connection) -> None:
@@ -66,7 +64,7 @@ class Hub:
         if connection in self.connections:
             self._unassign(connection)
             del self.connections[connection]
-            if not self.connections:
+            if self.is_draining and not self.connections:
                 self.emptied.set()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -76,11 +74,15 @@ class Hub:
         return task
 
     def close(self) -> None:
-        self.is_closed = True
         if self._timer is not None:
             self._timer.cancel()
         for connection in list(self.connections):
             connection.abort()
+        for task in self.tasks:
+            task.cancel()
+        self.splicer.close()
+        if hasattr(self, "poller"):
+            self.poller.close()
 
     def _unassign(self, connection: Connection) -> None:
         client = self.connections[connection]

@@ -5,31 +5,18 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
 
 from safefetch.errors import Blocked
 from safefetch.proxy.replies import Fault
 from safefetch.rules.decision import Decision, OnDecision, report, report_allow, report_refusal
 from safefetch.rules.url import Url
 
+FIELDS = ("decision", "reason", "client", "peer", "method", "host", "port", "address", "message")
+Entry = tuple[str | int | bytes | None, ...]
+"""The values of `FIELDS`: one line of the log, but for its time."""
 
-class Entry(NamedTuple):
-    """One line of the log, but for its time."""
-
-    decision: str  # allow, deny, report or error
-    reason: str
-    client: str | None
-    peer: str
-    method: bytes | None
-    host: str | None
-    port: int | None
-    address: str | None
-    message: str | None
-
-
-class Caller(NamedTuple):
-    client: str | None
-    peer: str
+Caller = tuple[str | None, str]
+"""A client's name, and the address that it connected from."""
 
 
 class Journal:
@@ -73,4 +60,4 @@ class Journal:
         self.counts[decision, reason, client] += 1
         if self._log is not None:
             host, port = (url.host, url.port) if url else (None, None)
-            self._log(Entry(decision, reason, client, peer, method, host, port, address, message))
+            self._log((decision, reason, client, peer, method, host, port, address, message))

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import lru_cache
 from queue import Full, Queue
 
-from safefetch.proxy.journal import Entry
+from safefetch.proxy.journal import FIELDS, Entry
 
 _FLUSH_SECONDS = 0.05
 _MAX_BATCH_LINES = 500
@@ -25,7 +25,7 @@ _ATOMIC_BYTES = getattr(select, "PIPE_BUF", 512)
 class JsonLog:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._lines: list[bytes] = []
+        self._entries: list[tuple[int, Entry]] = []
         self._batches: Queue[list[bytes] | None] = Queue(_MAX_BATCHES)
         self._not_queued = self._not_written = 0  # one count for each thread
         self._writer = threading.Thread(target=self._write_batches, name="safefetch", daemon=True)
@@ -36,10 +36,10 @@ class JsonLog:
         return self._not_queued + self._not_written
 
     def add(self, entry: Entry) -> None:
-        if not self._lines:
+        if not self._entries:
             asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._flush)
-        self._lines.append(_opening(time.time_ns() // 1_000_000) + _fields(entry))
-        if len(self._lines) >= _MAX_BATCH_LINES:
+        self._entries.append((time.time_ns() // 1_000_000, entry))
+        if len(self._entries) >= _MAX_BATCH_LINES:
             self._flush()
 
     def close(self) -> None:
@@ -49,7 +49,11 @@ class JsonLog:
             self._writer.join(_CLOSE_SECONDS)
 
     def _flush(self) -> None:
-        lines, self._lines = self._lines, []
+        lines = [
+            b'{"time":"%b.%03dZ",%b' % (_to_the_second(when // 1000), when % 1000, _fields(entry))
+            for when, entry in self._entries
+        ]
+        self._entries.clear()
         try:
             if lines:
                 self._batches.put_nowait(lines)
@@ -68,12 +72,11 @@ class JsonLog:
 
 
 @lru_cache(maxsize=1)
-def _opening(milliseconds: int) -> bytes:
-    seconds = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(milliseconds // 1000))
-    return b'{"time":"%b.%03dZ",' % (seconds.encode(), milliseconds % 1000)
+def _to_the_second(seconds: int) -> bytes:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)).encode()
 
 
 @lru_cache(maxsize=4096)
 def _fields(entry: Entry) -> bytes:
-    named = entry._asdict() | {"method": entry.method and entry.method.decode()}
-    return json.dumps(named, separators=(",", ":"))[1:].encode() + b"\n"
+    named = dict(zip(FIELDS, entry, strict=True))
+    return json.dumps(named, separators=(",", ":"), default=bytes.decode)[1:].encode() + b"\n"

@@ -1,4 +1,4 @@
-"""The proxy's connection to a server, on the event loop's own transports."""
+"""The proxy's connection to a server."""
 
 from __future__ import annotations
 
@@ -6,101 +6,82 @@ import asyncio
 import socket
 from contextlib import suppress
 from math import inf
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from safefetch.net.stream import READ_SIZE, SocketStream, Stream
-from safefetch.proxy.parsing import ResponseParser
+from safefetch.proxy.channel import Channel
+from safefetch.proxy.hub import Hub
 
 if TYPE_CHECKING:
     from safefetch.proxy.relay import Relay
 
+_BRIDGE_SECONDS = 5.0
 
-class Origin(asyncio.Protocol):
+
+class Origin(Channel):
     """Passes what happens to the relay that is using it. With none, any event closes it."""
 
-    transport: asyncio.Transport
-
-    def __init__(self, address: str | None) -> None:
+    def __init__(self, stream: Stream, address: str | None, hub: Hub) -> None:
+        """Takes ownership of a stream that `Route` opened."""
         self.address = address
         self.relay: Relay | None = None
-        self.parser: ResponseParser | None = None
-        self.is_full = False
-        self.is_closed = False
-        self._has_ended = False
         self.expiry = inf  # while it waits to be used again
-        self.bridge: asyncio.Task[None] | None = None
+        self._bridge: asyncio.Task[None] | None = None
+        sock = stream.socket if isinstance(stream, SocketStream) else self._bridged(stream, hub)
+        super().__init__(sock, hub.poller)
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        if self.relay is None:
-            self.abort()
-        else:
-            self.relay.connected(self)
+    def on_data(self, data: bytes) -> None:
+        relay = self.relay
+        if relay is None:
+            self.close()
+        elif relay.connection.count_download(len(data)):
+            relay.from_origin(data)
+            if relay.connection.backlog and self.relay is relay:
+                self.set_reading(False)
 
-    def data_received(self, data: bytes) -> None:
+    def on_end(self) -> None:
         if self.relay is None:
-            self.abort()
-        else:
-            self.relay.from_origin(data)
-
-    def eof_received(self) -> bool:
-        self._has_ended = True
-        if self.relay is None:
-            self.abort()
+            self.close()
         else:
             self.relay.origin_ended()
-        return True
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.is_closed = True
-        relay, self.relay = self.relay, None
-        if self.parser is not None:
-            self.parser.close()
-        if self.bridge is not None:
-            self.bridge.cancel()
+    def on_lost(self) -> None:
+        relay = self.relay
+        self.close()
         if relay is not None:
             relay.origin_lost()
 
-    def pause_writing(self) -> None:
-        self.is_full = True
+    def on_flushed(self) -> None:
+        # A server that stopped taking an upload may still have a reply for us to read.
+        if self.is_broken and self.has_ended:
+            self.on_lost()
+        elif self.relay is not None:
+            self.relay.origin_flushed()
+
+    def on_fault(self, error: Exception) -> None:
         if self.relay is not None:
-            self.relay.connection.adjust_reading()
+            self.relay.connection.fail_with(error)
+        self.close()
 
-    def resume_writing(self) -> None:
-        self.is_full = False
-        if self.relay is not None:
-            self.relay.connection.adjust_reading()
+    def close(self) -> None:
+        self.relay = None
+        self.close_socket()
+        if self._bridge is not None:
+            # Later, so that the last of an upload still gets through.
+            self._poller.loop.call_later(_BRIDGE_SECONDS, self._bridge.cancel)
 
-    def pause(self) -> None:
-        if not self.transport.is_closing():
-            self.transport.pause_reading()
-
-    def resume(self) -> None:
-        if not (self._has_ended or self.transport.is_closing()):
-            self.transport.resume_reading()
-
-    def abort(self) -> None:
-        self.relay, self.is_closed = None, True
-        self.transport.abort()
-
-    async def attach(self, stream: Stream) -> None:
-        """Take ownership of a stream that `Route` opened."""
-        loop = asyncio.get_running_loop()
-        if isinstance(stream, SocketStream):
-            sock = stream.socket
-        else:
-            sock, far_end = socket.socketpair()
-            far_end.setblocking(False)
-            self.bridge = loop.create_task(_bridge(stream, far_end))
-            self.bridge.add_done_callback(lambda _: stream.close())
-            self.bridge.add_done_callback(lambda _: far_end.close())
+    def _bridged(self, stream: Stream, hub: Hub) -> socket.socket:
         try:
-            await loop.create_connection(lambda: self, sock=sock)
-        except BaseException:
-            sock.close()
-            if self.bridge is not None:
-                self.bridge.cancel()
+            near_end, far_end = socket.socketpair()
+        except OSError:
+            stream.close()
             raise
+        near_end.setblocking(False)
+        far_end.setblocking(False)
+        self._bridge = hub.spawn(_bridge(stream, far_end))
+        self._bridge.add_done_callback(lambda _: stream.close())
+        self._bridge.add_done_callback(lambda _: far_end.close())
+        return near_end
 
 
 async def _bridge(stream: Stream, sock: socket.socket) -> None:

@@ -1,221 +1,145 @@
-"""HTTP/1.1 as events, parsed by httptools. There is no I/O here, and `feed` never raises.
+"""A stream of bytes cut into HTTP/1 heads and bodies. There is no I/O here.
 
-A message is its head, then its body in pieces, then `END`. A request with no body is its head
-alone. A `BadMessage` is the last event there will be.
+Add to `buffer`, take the next head, then take body while `in_body`. Only `BadMessage` is
+raised, and nothing may be taken after it.
 """
 
 from __future__ import annotations
 
-from collections import deque
-from typing import Generic, TypeVar
-
-import httptools
+import re
 
 from safefetch.rules.budget import MAX_FRAMING_BYTES
 from safefetch.rules.forwarding import (
+    WORD,
     BadMessage,
+    Fields,
     Request,
     Response,
-    check_request,
-    check_response,
+    read_request,
+    read_response,
 )
-from safefetch.rules.headers import RawHeaders, values_of
 
-END = b""
-_SURPLUS = "it sent more than was asked for"
+_UNTIL_CLOSE = 1 << 62
+_MAX_LINE_BYTES = 16 * 1024
+_BLANK_LINE = re.compile(rb"\n\r?\n")
+_BARE_LF = re.compile(rb"\n(?<!\r\n)")
+_START_OF_REQUEST = re.compile(WORD + rb"|\Z")
+_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[\t -~\x80-\xff]*)?")
+_SIZE, _END_OF_DATA, _TRAILER = range(3)
 
-Head = TypeVar("Head", Request, Response)
 
-
-class _Parser(Generic[Head]):
-    """The `on_` methods are called by httptools."""
-
-    _llhttp: httptools.HttpRequestParser | httptools.HttpResponseParser
+class _Parser:
+    accepts_bare_lf: bool
 
     def __init__(self, max_head_bytes: int) -> None:
-        self.events: deque[Head | bytes | BadMessage] = deque()
-        self.has_stopped = False
+        self.buffer = b""
+        self.in_body = False
         self._max_head_bytes = max_head_bytes
-        self._first_line = b""  # a request's target, or a response's phrase
-        self._headers: RawHeaders = []
-        self._body: list[bytes] = []
-        self.on_body = self._body.append
-        self._header_bytes = self._bytes_since_event = 0
+        self._searched = 0  # so that a head sent a byte at a time is not searched over and over
+        self._left = 0  # of the body, or of the chunk
+        self._next_line: int | None = None  # in a chunked body
+        self._trailer_bytes = 0
 
-    def feed(self, data: bytes) -> None:
-        if self.has_stopped:
-            return
-        self._bytes_since_event += len(data)
-        try:
-            self._parse(data)
-        except httptools.HttpParserCallbackError as error:
-            if not self.has_stopped:
-                raise error.__context__ or error from None
-        except httptools.HttpParserError as error:
-            self._stop(BadMessage(f"it is not valid HTTP/1.1 ({error})"))
-        if self._body:
-            self._flush_body()
-        elif self._bytes_since_event > self._max_head_bytes:
-            self._stop(self._too_large())
+    def next_body(self) -> bytes:
+        """As much of the body as has arrived, without its framing."""
+        if self._next_line is not None:
+            return self._next_chunks()
+        data, left = self.buffer, self._left
+        self.buffer = data[left:]
+        self._left = left - len(data)
+        self.in_body = self._left > 0
+        return data[:left]
 
-    def close(self) -> None:
-        """Free the parser now: it and this object refer to each other."""
-        self.has_stopped = True
-        self.__dict__.pop("_llhttp", None)
+    def _next_chunks(self) -> bytes:
+        data, at, pieces = self.buffer, 0, []
+        while self.in_body and at < len(data):
+            if self._left:
+                pieces.append(piece := data[at : at + self._left])
+                at += len(piece)
+                self._left -= len(piece)
+            elif (end := data.find(b"\n", at, at + _MAX_LINE_BYTES)) >= 0:
+                self._read_line(data[at:end])
+                at = end + 1
+            elif len(data) - at >= _MAX_LINE_BYTES:
+                raise BadMessage("a line of its chunked body is too long")
+            else:
+                break
+        self.buffer = data[at:]
+        return b"".join(pieces)
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers.append((name, value))
-        self._header_bytes += len(name) + len(value) + 4
-
-    def on_headers_complete(self) -> None:
-        headers, self._headers = self._headers, []
-        first_line, self._first_line = self._first_line, b""
-        try:
-            if len(first_line) + self._header_bytes > self._max_head_bytes:
+    def _read_line(self, line: bytes) -> None:
+        if line[-1:] == b"\r":
+            line = line[:-1]
+        elif not self.accepts_bare_lf:
+            raise BadMessage("the lines of its chunked body must end in CRLF")
+        if self._next_line == _TRAILER:  # trailers are dropped
+            self.in_body = bool(line)
+            self._trailer_bytes += len(line) + 2
+            if self._trailer_bytes > self._max_head_bytes:
                 raise self._too_large()
-            self._on_head(first_line, headers)
-        except BadMessage as error:
-            self._stop(error)
-            raise
-        self._header_bytes = self._bytes_since_event = 0
+        elif self._next_line == _END_OF_DATA and not line:
+            self._next_line = _SIZE
+        elif self._next_line == _SIZE and (size := _CHUNK_SIZE.fullmatch(line)):
+            self._left = int(size[1], 16)
+            self._next_line = _END_OF_DATA if self._left else _TRAILER
+        else:
+            raise BadMessage("its chunked body is malformed")
 
-    def _parse(self, data: bytes) -> None:
-        raise NotImplementedError
+    def _expect_chunks(self) -> None:
+        self.in_body, self._next_line, self._left, self._trailer_bytes = True, _SIZE, 0, 0
 
-    def _on_head(self, first_line: bytes, headers: RawHeaders) -> None:
-        raise NotImplementedError
-
-    def _end_body(self) -> None:
-        if self._body:
-            self._flush_body()
-        self._headers.clear()  # trailers are dropped
-        self._header_bytes = self._bytes_since_event = 0
-        self.events.append(END)
-
-    def _flush_body(self) -> None:
-        if body := b"".join(self._body):
-            self.events.append(body)
-        self._body.clear()
-        self._bytes_since_event = 0
-
-    def _stop(self, error: BadMessage) -> None:
-        if not self.has_stopped:
-            self._flush_body()
-            self.events.append(error)
-            self.has_stopped = True
+    def _await_more(self) -> None:
+        if len(self.buffer) >= self._max_head_bytes:
+            raise self._too_large()
+        self._searched = max(len(self.buffer) - 3, 0)
 
     def _too_large(self) -> BadMessage:
         return BadMessage(f"its headers are larger than {self._max_head_bytes} bytes", 431)
 
 
-class RequestParser(_Parser[Request]):
-    """After a CONNECT it stops, and `rest` holds the bytes that followed."""
+class RequestParser(_Parser):
+    accepts_bare_lf = False
+    _fields: Fields | None = None
 
-    _llhttp: httptools.HttpRequestParser
-
-    def __init__(self, max_head_bytes: int) -> None:
-        super().__init__(max_head_bytes)
-        self.rest = b""
-        self._request: Request | None = None
-        self._is_priming = False
-        self._llhttp = httptools.HttpRequestParser(self)
-
-    def on_url(self, piece: bytes) -> None:
-        self._first_line += piece
-
-    def on_message_complete(self) -> None:
-        if self._request and self._request.has_body and not self._llhttp.should_upgrade():
-            self._end_body()
-
-    def _parse(self, data: bytes) -> None:
-        while True:
-            try:
-                return self._llhttp.feed_data(data)
-            except httptools.HttpParserUpgrade as upgrade:
-                data = data[upgrade.args[0] :]
-            assert self._request is not None
-            if self._request.method == b"CONNECT":
-                self.rest, self.has_stopped = data, True
-                return None
-            if self._request.has_body:
-                self._expect_body(self._request)
-
-    def _expect_body(self, request: Request) -> None:
-        """httptools skips the body of a request that offers an upgrade, which we decline."""
-        framing = request.fields.splitlines(keepends=True)[-1]
-        self._llhttp = httptools.HttpRequestParser(self)
-        self._is_priming = True
-        self._llhttp.feed_data(b"PUT / HTTP/1.1\r\n%b\r\n" % framing)
-        self._is_priming = False
-
-    def _on_head(self, first_line: bytes, headers: RawHeaders) -> None:
-        if not self._is_priming:
-            llhttp = self._llhttp
-            version, keeps_alive = llhttp.get_http_version(), llhttp.should_keep_alive()
-            request = check_request(llhttp.get_method(), first_line, version, keeps_alive, headers)
-            self._request = request
-            self.events.append(request)
+    def next_request(self) -> Request | None:
+        data = self.buffer = self.buffer.lstrip(b"\r\n")  # some clients send these after a body
+        end = data.find(b"\r\n\r\n", self._searched, self._max_head_bytes)
+        if end < 0:
+            if not _START_OF_REQUEST.match(data):
+                raise BadMessage("it is not HTTP; the proxy's own URL must begin with http://")
+            if _BARE_LF.search(data, self._searched, self._max_head_bytes):
+                raise BadMessage("its lines must end in CRLF")
+            self._await_more()
+            return None
+        request = read_request(data[:end], self._fields)
+        fields = self._fields = request.fields
+        self.buffer, self._searched = data[end + 4 :], 0
+        if fields.length is None:
+            self._expect_chunks()
+        elif fields.length:
+            self.in_body, self._next_line, self._left = True, None, fields.length
+        return request
 
 
-class ResponseParser(_Parser[Response]):
-    """Set `method` before each response. Anything that follows one is a `BadMessage`."""
-
-    _llhttp: httptools.HttpResponseParser
+class ResponseParser(_Parser):
+    accepts_bare_lf = True
 
     def __init__(self) -> None:
         super().__init__(MAX_FRAMING_BYTES)
-        self.method = b""
-        self._response: Response | None = None
-        self._start()
 
-    def feed_eof(self) -> None:
-        """The end of the stream is the end of a body that has no framing, and of no other."""
-        response = self._response
-        if response is None or response.has_length or self.has_stopped:
-            return
-        if not values_of(response.headers, b"transfer-encoding"):
-            self._end_body()
-
-    def on_message_begin(self) -> None:
-        if not self.method:
-            self._stop(error := BadMessage(_SURPLUS))
-            raise error
-
-    def on_status(self, piece: bytes) -> None:
-        self._first_line += piece
-
-    def on_message_complete(self) -> None:
-        if self._response is not None:
-            self._response, self.method = None, b""
-            self._end_body()
-
-    def _start(self) -> None:
-        self._awaits_absent_body = False
-        self._llhttp = httptools.HttpResponseParser(self)
-        # Bare line feeds, folded lines and padded chunk sizes, all of which old servers send.
-        self._llhttp.set_dangerous_leniencies(
-            lenient_headers=True,
-            lenient_optional_cr_before_lf=True,
-            lenient_spaces_after_chunk_size=True,
-        )
-
-    def _parse(self, data: bytes) -> None:
-        self._llhttp.feed_data(data)
-        if self._awaits_absent_body:
-            self._start()
-            if self._body or not data.endswith(b"\n"):
-                self._stop(BadMessage(_SURPLUS))
-
-    def _on_head(self, first_line: bytes, headers: RawHeaders) -> None:
-        llhttp = self._llhttp
-        status, version = llhttp.get_status_code(), llhttp.get_http_version()
-        response = check_response(
-            self.method, status, first_line, version, llhttp.should_keep_alive(), headers
-        )
-        self.events.append(response)
-        if response.has_body:
-            self._response = response
-        elif status >= 200:
-            # httptools cannot be told that the reply to a HEAD has no body, whatever it declares.
-            self._awaits_absent_body, self.method = True, b""
-            self.events.append(END)
+    def next_response(self, method: bytes) -> Response | None:
+        data = self.buffer = self.buffer.lstrip(b"\r\n")
+        blank = _BLANK_LINE.search(data, self._searched, self._max_head_bytes)
+        if blank is None:
+            if data[:5] != b"HTTP/"[: len(data)]:
+                raise BadMessage("it is not HTTP")
+            self._await_more()
+            return None
+        start, end = blank.span()
+        response = read_response(data[:start], method)
+        self.buffer, self._searched = data[end:], 0
+        if response.is_chunked:
+            self._expect_chunks()
+        elif response.length != 0:
+            self.in_body, self._next_line, self._left = True, None, response.length or _UNTIL_CLOSE
+        return response

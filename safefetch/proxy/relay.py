@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
-import asyncio
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any
 
+from safefetch.net.on_asyncio import RUNTIME
 from safefetch.proxy.gate import Gate
 from safefetch.proxy.origin import Origin
+from safefetch.rules.budget import Budget, Caps
 from safefetch.rules.forwarding import Request
 from safefetch.rules.url import Url
+from safefetch.rules.verdicts import Judged
 
 if TYPE_CHECKING:
     from safefetch.proxy.connection import Connection
 
+_NO_DEADLINE = Caps(budget_seconds=None)
+
 
 class Relay(ABC):
-    origin: Origin | None = None
     has_replied = False  # after which an error can only cut the connection
-    wants_body = False
+    ends_with_close = False  # so only a reset can show the client that it was cut
     is_whole = False  # handed to an upstream proxy, with no tunnel
-    _dialling: asyncio.Task[None] | None = None
+    _stop_dialling: Callable[[], object] | None = None
 
     def __init__(self, connection: Connection, gate: Gate, request: Request, url: Url) -> None:
         """Raises `Blocked`."""
-        self.connection, self.gate, self.request, self.url = connection, gate, request, url
-        self._dialled_by = gate
+        self.connection = connection
+        self.gate = self._first_gate = gate
+        self.request = request
+        self.url = url
+        self.origin: Origin | None = None
         self._waived = gate.check(url)
-
-    @abstractmethod
-    def start(self) -> None: ...
 
     @abstractmethod
     def from_origin(self, data: bytes) -> None: ...
@@ -41,23 +45,10 @@ class Relay(ABC):
     def origin_lost(self) -> None: ...
 
     @abstractmethod
-    def _begin(self, origin: Origin) -> None: ...
+    def origin_flushed(self) -> None: ...
 
-    def connected(self, origin: Origin) -> None:
-        connection = self.connection
-        self.origin, origin.relay, self._dialling = origin, self, None
-        if connection.relay is not self:  # the client left while we dialled
-            origin.abort()
-            return
-        try:
-            if self._dialled_by is not self.gate:
-                self.gate.check_open(self.url, origin.address)
-            connection.hub.journal.allow(
-                connection.caller, self.request.method, self.url, origin.address, self._waived
-            )
-            self._begin(origin)
-        except Exception as error:
-            connection.fail_with(error)
+    @abstractmethod
+    def _begin(self, origin: Origin) -> None: ...
 
     def review(self, gate: Gate) -> None:
         """Go on under a new policy, or raise `Blocked`."""
@@ -65,22 +56,58 @@ class Relay(ABC):
         self.gate = gate
 
     def abort(self) -> None:
-        if self._dialling is not None:
-            self._dialling.cancel()
         if self.origin is not None:
-            self.origin.abort()
+            self.origin.close()
+        elif self._stop_dialling is not None:
+            self._stop_dialling()
 
-    def _dial(self) -> None:
-        self._dialling = self.connection.hub.spawn(self._open())
+    def dial(self) -> None:
+        addresses = self._first_gate.known_addresses(self.url)
+        dialling = self._open(addresses)
+        if addresses is None or self._first_gate.route.upstream is not None:
+            self._stop_dialling = self.connection.hub.spawn(dialling).cancel
+        else:
+            self._step(dialling)
 
-    async def _open(self) -> None:
-        connection = self.connection
+    def _step(self, dialling: Coroutine[Any, Any, None]) -> None:
+        """A direct connect waits on plain futures only, so it can do without a task."""
+        if self.connection.relay is self:
+            waiting = next(dialling.__await__(), None)
+            if waiting is not None:
+                self._stop_dialling = dialling.close
+                waiting.add_done_callback(lambda _: self._step(dialling))
+
+    async def _open(self, addresses: Judged | None) -> None:
+        connection, gate, url = self.connection, self._first_gate, self.url
+        budget = Budget(_NO_DEADLINE, url)
+        until = budget.started + connection.hub.limits.connect_seconds
         try:
-            seconds = connection.hub.limits.connect_seconds
-            stream, address = await self._dialled_by.open(self.url, seconds, self.is_whole)
-            origin = Origin(address)
-            origin.relay = self
-            await origin.attach(stream)
+            if self.is_whole:
+                stream, address = await gate.route.open_to_proxy(RUNTIME, budget, until), None
+            else:
+                if addresses is None:
+                    addresses = await gate.locate(url, budget, until)
+                    for each in addresses if self.gate is not gate else ():
+                        self.gate.check_open(url, each.text)
+                stream, address = await gate.route.open(url, addresses, RUNTIME, budget, until)
+            self._stop_dialling = None
+            if connection.relay is not self:  # a resolver swallowed the cancellation
+                stream.close()
+                return
+            self.origin = Origin(stream, address, connection.hub)
+            if self.gate is not gate:
+                self.gate.check_open(url, address)
+            self.origin.set_reading(True)
+            self._use(self.origin)
         except Exception as error:
-            self._dialling = None
+            self._stop_dialling = None
+            gate.forget(url)  # the host may have moved
             connection.fail_with(error)
+
+    def _use(self, origin: Origin) -> None:
+        self.origin, origin.relay = origin, self
+        connection = self.connection
+        connection.hub.journal.allow(
+            connection.caller, self.request.method, self.url, origin.address, self._waived
+        )
+        self._begin(origin)

@@ -50,7 +50,7 @@ class Fault(NamedTuple):
         code = getattr(error.__cause__, "errno", None)
         return cls(*_SOCKET_ERRORS.get(code, (502, "destination_unavailable")), message)
 
-    def reply(self, token: str = "", with_body: bool = True) -> bytes:
+    def reply(self, token: bytes = b"", with_body: bool = True) -> bytes:
         # Most clients show nothing of a failed CONNECT but its phrase, so the code goes there.
         phrase = f"{HTTPStatus(self.status).phrase} ({self.reason or self.error})"
         body = f"{self.message}\n".encode()
@@ -61,7 +61,9 @@ class Fault(NamedTuple):
         ) % (
             self.status,
             phrase.encode(),
-            ProxyStatus(self.error, self.message, self.reason, token).header_value(),
+            ProxyStatus(
+                self.error, self.message, self.reason, token.decode("latin-1")
+            ).header_value(),
             _CHALLENGE if self.status == 407 else b"",
             len(body),
             body if with_body else b"",

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 from safefetch.net.resolver import Resolver
 from safefetch.proxy.access import Access
-from safefetch.proxy.connection import Connection
 from safefetch.proxy.gate import Gates
 from safefetch.proxy.hub import Hub
 from safefetch.proxy.journal import Entry, Journal
 from safefetch.proxy.limits import Limits
+from safefetch.proxy.listener import Listener
+from safefetch.proxy.poller import BestPoller
 from safefetch.rules.decision import OnDecision
 from safefetch.rules.policy import Policy
-
-BACKLOG = 1024
 
 
 class Proxy:
@@ -38,7 +37,7 @@ class Proxy:
     ) -> None:
         self._access = _as_access(policy)
         self._resolver = resolver
-        self._servers: dict[socket.socket, asyncio.Server] = {}
+        self._listeners: list[Listener] = []
         gates = Gates(self._access, resolver)
         self._hub = Hub(gates, limits or Limits(), Journal(on_decision, log))
 
@@ -48,9 +47,9 @@ class Proxy:
             if self._hub.is_draining:
                 raise RuntimeError("the proxy has been closed")
             self._access.check_listener(listener)
-            self._servers[listener] = await asyncio.get_running_loop().create_server(
-                partial(Connection, self._hub), sock=listener, backlog=BACKLOG
-            )
+            if not hasattr(self._hub, "poller"):
+                self._hub.poller = BestPoller()
+            self._listeners.append(Listener(listener, self._hub))
         except BaseException:
             listener.close()
             raise
@@ -58,8 +57,8 @@ class Proxy:
     def reload(self, policy: Policy | Access, limits: Limits | None = None) -> None:
         """Apply a new policy at once. Open connections that it would refuse are closed."""
         access, hub = _as_access(policy), self._hub
-        for listener in self._servers:
-            access.check_listener(listener)
+        for listener in self._listeners:
+            access.check_listener(listener.socket)
         hub.gates, self._access = Gates(access, self._resolver), access
         hub.limits = limits or hub.limits
         for connection in list(hub.connections):
@@ -69,17 +68,16 @@ class Proxy:
         """Stop accepting, let what is in progress finish for a time, and close the rest."""
         hub = self._hub
         hub.is_draining = True
-        while self._servers:
-            self._servers.popitem()[1].close()
+        while self._listeners:
+            self._listeners.pop().close()
         try:
-            if grace_seconds > 0:
+            if grace_seconds > 0 and hub.connections:
                 for connection in list(hub.connections):
                     connection.drain()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(hub.emptied.wait(), grace_seconds)
         finally:
             hub.close()
-        await hub.emptied.wait()
         if hub.tasks:
             await asyncio.wait(hub.tasks)
 
@@ -98,7 +96,7 @@ class Proxy:
             'safefetch_proxy_bytes_total{direction="down"}': hub.bytes_down,
         }
         for (decision, reason, client), count in hub.journal.counts.items():
-            labels = f'client="{client or ""}",decision="{decision}",reason="{reason}"'
+            labels = f'client="{client or ""}",decision="{decision}",reason={json.dumps(reason)}'
             series[f"safefetch_proxy_decisions_total{{{labels}}}"] = count
         return series
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from safefetch.proxy.admin import Admin
 from safefetch.proxy.config import Config
-from safefetch.proxy.server import BACKLOG
+from safefetch.proxy.listener import BACKLOG
 from safefetch.proxy.worker import Worker, fit_to_descriptors, on_signal
 from safefetch.proxy.workers import Workers
 from safefetch.rules.text import printable

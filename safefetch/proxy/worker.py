@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from safefetch.errors import needs_extra
 from safefetch.proxy.config import Config
 from safefetch.proxy.json_log import JsonLog
 from safefetch.proxy.limits import Limits
@@ -49,16 +50,17 @@ class Worker:
             self._log.close()
 
 
-def run_loop(main: Coroutine[Any, Any, None]) -> None:
+def run_loop(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
     # Decisions are in the JSON log already; only the proxy's own faults go to standard error.
     logger.setLevel(logging.ERROR)
     logger.addHandler(logging.StreamHandler())
-    if sys.platform == "win32":
-        asyncio.run(main)
+    if sys.platform == "linux":
+        with needs_extra("proxy"):
+            from uvloop import new_event_loop
     else:
-        import uvloop
-
-        uvloop.run(main)
+        new_event_loop = asyncio.SelectorEventLoop
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        runner.run(main())
 
 
 def on_signal(name: str, callback: Callable[[], object]) -> None:
@@ -123,4 +125,4 @@ async def _serve_as_child(listener: socket.socket, channel: socket.socket) -> No
 
 
 if __name__ == "__main__":
-    run_loop(_serve_as_child(*(socket.socket(fileno=int(text)) for text in sys.argv[1:3])))
+    run_loop(lambda: _serve_as_child(*(socket.socket(fileno=int(text)) for text in sys.argv[1:])))

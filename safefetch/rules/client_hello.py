@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 MAX_HELLO_BYTES = 32 * 1024
 _MAX_RECORDS = 64
-_CLIENT_HELLO, _SERVER_NAME, _HOST_NAME = 1, 0, 0
+_HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME, _HOST_NAME = 22, 1, 0, 0
+_OTHER_RECORDS = (20, 21, 23)
 _NAME = re.compile(rb"[A-Za-z0-9._-]{1,254}")
 
 
@@ -23,8 +24,11 @@ MALFORMED = Hello(True, is_malformed=True)
 
 def read_hello(data: bytes) -> Hello | None:
     """What a tunnel's first bytes are, or None if more are needed. Never raises."""
-    if data[:2] != b"\x16\x03"[: len(data)]:
-        return NOT_TLS
+    # The record's version is not looked at, since some servers do not look either.
+    if data and data[0] != _HANDSHAKE:
+        if data[0] not in _OTHER_RECORDS or data[1:2] not in (b"", b"\x03"):
+            return NOT_TLS
+        return MALFORMED if len(data) > 1 else None  # a server may skip it and read a hello
     try:
         message = _first_message(data)
         return None if message is None else Hello(True, _server_name(message))

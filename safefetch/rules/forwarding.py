@@ -1,36 +1,41 @@
-"""What the egress proxy passes on: destinations, header fields and framing.
+"""What the egress proxy passes on: destinations, header fields and framing (RFC 9112).
 
-Every head is rebuilt from its parsed parts and framed by the proxy, so the next hop cannot
-read a message differently from the way it was judged.
+Every head is rebuilt from its checked lines and framed by the proxy, so the next hop cannot
+read a message differently from the way it was judged. Requests are held to the grammar;
+responses may have the faults of old servers, which are mended.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
-from safefetch.rules.headers import RawHeaders, Reach, reach_of
+from safefetch.rules.headers import Reach, reach_of
 from safefetch.rules.proxy_status import TOKEN_HEADER
 from safefetch.rules.url import Url, parse_url
 
-CHUNKED = b"Transfer-Encoding: chunked\r\n"
+CHUNKED = b"\r\nTransfer-Encoding: chunked"
 LAST_CHUNK = b"0\r\n\r\n"
+WORD = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]"
 
-_MAX_NAME_BYTES = 256
 _MAX_AUTHORITY_BYTES = 300
 _MAX_TOKEN_BYTES = 128
 _TOKEN = TOKEN_HEADER.lower()
 
 _HOP_BY_HOP = frozenset({b"keep-alive", b"te", b"trailer", b"upgrade", b"http2-settings"})
-_READ_HERE = frozenset({
-    b"connection", b"content-length", b"transfer-encoding", b"host", b"proxy-authorization", _TOKEN,
-})  # fmt: skip
-_FIELD_NAME = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_ABSOLUTE_FORM = re.compile(rb"([A-Za-z][A-Za-z0-9+.-]{0,31}://)([^/?#]*)([^#]*)")
-_AUTHORITY_FORM = re.compile(rb"([^/?#@\\]+):([0-9]{1,5})")
+_SINGLE = frozenset({b"content-length", b"host", b"proxy-authorization", _TOKEN})
+_LISTS = frozenset({b"connection", b"transfer-encoding", b"proxy-connection", b"proxy-status"})
 _PASS, _DROP = b"", b"-"
+
+_FIELD_NAME = re.compile(WORD + rb"{1,256}")
+_REQUEST = re.compile(rb"(%b{1,32}+) ([!-~\x80-\xff]++) HTTP/(.*)" % WORD, re.DOTALL)
+_STATUS_LINE = re.compile(rb"HTTP/1\.([01]) {1,8}([1-9]\d\d)(?: ([\t -~\x80-\xff]{0,1024}))?")
+_FOLD = re.compile(rb"\r?\n[ \t]+")
+_SPACE_BEFORE_COLON = re.compile(rb"(\n%b++)[ \t]++:" % WORD)
+_ABSOLUTE_FORM = re.compile(rb"([A-Za-z][A-Za-z0-9+.-]{0,31}://)([^/?#]*+)/?([^#]*+)")
+_AUTHORITY_FORM = re.compile(rb"([^/?#@]+):([0-9]{1,5})")
 
 
 class BadMessage(Exception):
@@ -41,68 +46,97 @@ class BadMessage(Exception):
         self.status = status
 
 
-class Request(NamedTuple):
-    method: bytes
-    target: bytes
+@dataclass(slots=True)
+class Fields:
+    """All of a request's head that follows its target."""
+
+    source: bytes
     is_http11: bool
     keeps_alive: bool
-    fields: bytes  # the lines that leave, with the framing but without Host
-    has_body: bool
-    is_chunked: bool
+    lines: bytes  # those that leave, each after a CRLF: with the framing, but without Host
+    length: int | None  # of the body; None when it is chunked
     credentials: bytes  # from Proxy-Authorization
-    token: str  # to repeat in a Proxy-Status
+    token: bytes  # to repeat in a Proxy-Status
 
 
-class Response(NamedTuple):
+@dataclass(slots=True)
+class Request:
+    method: bytes
+    target: bytes
+    fields: Fields
+
+
+@dataclass(slots=True)
+class Response:
     status: int
-    head: bytes  # the status line and the lines that are passed on, without the blank line
-    has_body: bool
-    has_length: bool
+    head: bytes  # what is passed on, without the last line's CRLF
+    length: int | None  # of the body; None when it is chunked or ends with the connection
+    is_chunked: bool
     keeps_alive: bool
-    headers: RawHeaders  # as they arrived
+    proxy_status: bytes  # never passed on
 
 
-def check_request(
-    method: bytes, target: bytes, version: str, keeps_alive: bool, headers: RawHeaders
-) -> Request:
-    if version not in ("1.1", "1.0"):
-        raise BadMessage("only HTTP/1.1 and HTTP/1.0 are spoken here", 505)
-    fields, read = _sort_fields(headers, _request_role)
-    length, is_chunked = _framing(read, version)
-    has_body = is_chunked or bool(length)
-    if has_body and method == b"CONNECT":
+def read_request(head: bytes, previous: Fields | None = None) -> Request:
+    """`head` is without the CRLF of its last line and the blank line.
+
+    A client mostly repeats the fields of its `previous` request, and then they are not reread.
+    """
+    parts = _REQUEST.fullmatch(head)
+    if parts is None:
+        raise BadMessage("its first line is not a method, a target and a version")
+    method, target, rest = parts.groups()
+    fields = previous if previous is not None and previous.source == rest else _read_fields(rest)
+    if fields.length != 0 and method == b"CONNECT":
         raise BadMessage("a CONNECT request has no body")
-    if is_chunked:
-        fields += CHUNKED
-    elif length is not None:
-        fields += b"Content-Length: %d\r\n" % length
+    return Request(method, target, fields)
+
+
+def _read_fields(source: bytes) -> Fields:
+    lines = source.split(b"\r\n")
+    if lines != source.splitlines() or 0 in source:
+        raise BadMessage("its lines must end in CRLF, and hold no other CR, LF or NUL")
+    is_http11 = lines[0] == b"1.1"
+    if not is_http11 and lines[0] != b"1.0":
+        raise BadMessage("only HTTP/1.1 and HTTP/1.0 are spoken here")
+    kept, read, keeps_alive = _sort_fields(b"", lines, _request_role, is_http11)
+    length: int | None = 0
+    if b"transfer-encoding" in read:
+        _check_chunked(read, is_http11)
+        kept, length = kept + CHUNKED, None
+    elif b"content-length" in read:
+        length = _length(read[b"content-length"])
+        kept += b"\r\nContent-Length: %d" % length
     credentials = read.get(b"proxy-authorization", b"")
-    token = read[_TOKEN][:_MAX_TOKEN_BYTES].decode("latin-1") if _TOKEN in read else ""
-    return Request(
-        method, target, version == "1.1", keeps_alive, fields, has_body, is_chunked, credentials,
-        token,
-    )  # fmt: skip
+    token = read[_TOKEN][:_MAX_TOKEN_BYTES] if _TOKEN in read else b""
+    return Fields(source, is_http11, keeps_alive, kept, length, credentials, token)
 
 
-def check_response(
-    method: bytes, status: int, phrase: bytes, version: str, keeps_alive: bool, headers: RawHeaders
-) -> Response:
-    if status == 101 or status < 100:
-        raise BadMessage(f"its status is {status}, which nothing asked for")
-    fields, read = _sort_fields(headers, _response_role)
-    length, _ = _framing(read, version)
-    head = b"HTTP/1.1 %d %b\r\n%b" % (status, phrase, fields)
-    if 0 in head:
-        raise BadMessage("its head holds a NUL byte")
-    has_body = status >= 200 and status != 204
-    if length is not None and has_body:
-        head += b"Content-Length: %d\r\n" % length
-    has_body = has_body and status != 304 and method != b"HEAD"
-    return Response(status, head, has_body, length is not None, keeps_alive, headers)
+def read_response(head: bytes, method: bytes) -> Response:
+    """`head` is without the blank line, and answers a request with this `method`."""
+    lines = head.splitlines()
+    if not lines or 0 in head:
+        raise BadMessage("its head is empty or holds a NUL")
+    status, is_http11, status_line = _read_status_line(lines[0])
+    try:
+        head, read, keeps_alive = _sort_fields(status_line, lines, _response_role, is_http11)
+    except BadMessage:
+        lines = _mended(head)
+        head, read, keeps_alive = _sort_fields(status_line, lines, _response_role, is_http11)
+    length, is_chunked = None, b"transfer-encoding" in read
+    if status < 200 or status == 204:
+        length, is_chunked = 0, False
+    elif is_chunked:
+        _check_chunked(read, is_http11)
+    elif b"content-length" in read:
+        length = _length(read[b"content-length"])
+        head = b"%b\r\nContent-Length: %d" % (head, length)
+    if status == 304 or method == b"HEAD":
+        length, is_chunked = 0, False
+    return Response(status, head, length, is_chunked, keeps_alive, read.get(b"proxy-status", b""))
 
 
 def as_chunk(data: bytes) -> bytes:
-    return b"%x\r\n%b\r\n" % (len(data), data)
+    return b"%x\r\n%b\r\n" % (len(data), data) if data else b""
 
 
 def plain_destination(target: bytes) -> tuple[Url, bytes]:
@@ -111,12 +145,12 @@ def plain_destination(target: bytes) -> tuple[Url, bytes]:
     if parts is None:
         raise BadMessage("this is a proxy, so a request must name a whole URL")
     scheme, authority, path = parts.groups()
-    if b"\\" in authority:
-        raise BadMessage("the host of its URL holds a backslash")
-    url = origin_of(scheme, authority.rpartition(b"@")[2])
-    return url, path if path[:1] == b"/" else b"/" + path
+    if 0x40 in authority and b"\\" not in authority:  # user:password@ is never sent on
+        authority = authority.rpartition(b"@")[2]
+    return origin_of(scheme, authority), b"/" + path
 
 
+@lru_cache(maxsize=1024)
 def tunnel_destination(target: bytes) -> Url:
     """A tunnel is judged as https, or as http if it leads to port 80."""
     parts = _AUTHORITY_FORM.fullmatch(target)
@@ -130,58 +164,86 @@ def tunnel_destination(target: bytes) -> Url:
 
 @lru_cache(maxsize=4096)
 def origin_of(scheme: bytes, authority: bytes) -> Url:
-    if len(authority) > _MAX_AUTHORITY_BYTES or not authority.isascii():
-        raise BadMessage("its host is too long, or is not ASCII")
-    return parse_url((scheme + authority).decode())
+    # Parsers disagree on where a host ends when it holds a backslash.
+    if len(authority) > _MAX_AUTHORITY_BYTES or b"\\" in authority:
+        raise BadMessage("its host is too long, or holds a backslash")
+    return parse_url((scheme + authority).decode(errors="replace"))
+
+
+@lru_cache(maxsize=256)
+def _read_status_line(line: bytes) -> tuple[int, bool, bytes]:
+    parts = _STATUS_LINE.fullmatch(line)
+    if parts is None:
+        raise BadMessage("it does not begin with an HTTP/1 status line")
+    minor, status, phrase = parts.groups(b"")
+    if status == b"101":
+        raise BadMessage("it switches protocols, which nothing asked for")
+    return int(status), minor == b"1", b"HTTP/1.1 %b %b" % (status, phrase)
+
+
+def _mended(head: bytes) -> list[bytes]:
+    """The lines, unfolded, with no space before a colon, and each Content-Length once."""
+    lines = _SPACE_BEFORE_COLON.sub(rb"\1:", _FOLD.sub(b" ", head)).splitlines()
+    lengths = [line for line in lines if line[:15].lower() == b"content-length:"]
+    distinct = {line[15:].strip(): line for line in lengths}
+    return [line for line in lines if line[:15].lower() != b"content-length:"] + [
+        *distinct.values()
+    ]
 
 
 def _sort_fields(
-    headers: RawHeaders, role_of: Callable[[bytes], bytes]
-) -> tuple[bytes, dict[bytes, bytes]]:
-    """The lines to pass on, and the values that are meant for this hop."""
-    kept = []
+    first_line: bytes, lines: list[bytes], role_of: Callable[[bytes], bytes], is_http11: bool
+) -> tuple[bytes, dict[bytes, bytes], bool]:
+    """The lines to pass on, the values meant for this hop, and whether it stays open."""
+    kept = [first_line]
     read: dict[bytes, bytes] = {}
-    for field in headers:
-        role = role_of(field[0])
-        if not role:
-            kept.append(field)
-        elif role in read:
-            if role != b"connection":
-                raise BadMessage(f"it has more than one {role.decode()} header")
-            read[role] += b"," + field[1]
-        elif role is not _DROP:
-            read[role] = field[1].strip(b" \t")
-    options = read.get(b"connection", b"close").lower()
-    if options not in (b"keep-alive", b"close"):
-        named = {option.strip(b" \t") for option in options.split(b",")}
-        kept = [field for field in kept if field[0].lower() not in named]
-    return b"\r\n".join(map(b": ".join, kept)) + b"\r\n" if kept else b"", read
+    for line in lines[1:]:
+        name, colon, value = line.partition(b":")
+        if not colon:
+            raise BadMessage("a header has no colon")
+        role = role_of(name)
+        if role is _PASS:
+            kept.append(line)
+        elif role not in read or role is _DROP:
+            read[role] = value.strip(b" \t")
+        elif role in _LISTS:
+            read[role] += b"," + value
+        else:
+            raise BadMessage(f"it has more than one {role.decode()} header")
+    options = read.get(b"connection") or read.get(b"proxy-connection")
+    if options is None:
+        keeps_alive = is_http11
+    elif options == b"keep-alive":
+        keeps_alive = True
+    else:
+        named = {option.strip(b" \t") for option in options.lower().split(b",")}
+        keeps_alive = b"close" not in named and (is_http11 or b"keep-alive" in named)
+        kept[1:] = [line for line in kept[1:] if line.partition(b":")[0].lower() not in named]
+    return b"\r\n".join(kept), read, keeps_alive
 
 
-def _framing(read: dict[bytes, bytes], version: str) -> tuple[int | None, bool]:
-    """The declared length, and whether the body is chunked."""
-    length, coding = read.get(b"content-length"), read.get(b"transfer-encoding")
-    if coding is not None:
-        if length is not None or version != "1.1" or coding.lower() != b"chunked":
-            raise BadMessage("Transfer-Encoding must be 'chunked' alone, with no Content-Length")
-        return None, True
-    if length is None:
-        return None, False
-    if not length.isdigit() or len(length) > 20:
+def _check_chunked(read: dict[bytes, bytes], is_http11: bool) -> None:
+    is_alone = read[b"transfer-encoding"].lower() == b"chunked" and b"content-length" not in read
+    if not (is_alone and is_http11):
+        raise BadMessage("Transfer-Encoding must be 'chunked' alone, with no Content-Length")
+
+
+def _length(value: bytes) -> int:
+    if not value.isdigit() or len(value) > 18:
         raise BadMessage("its Content-Length is not a number")
-    return int(length), False
+    return int(value)
 
 
 @lru_cache(maxsize=1024)
 def _response_role(name: bytes) -> bytes:
     """`_PASS`, `_DROP`, or the lower-case name of a field that the proxy reads."""
-    if len(name) > _MAX_NAME_BYTES or not _FIELD_NAME.fullmatch(name):
+    if not _FIELD_NAME.fullmatch(name):
         raise BadMessage("a header's name is malformed or too long")
     name = name.lower()
-    if name in _READ_HERE:
+    if name in _SINGLE or name in _LISTS:
         return name
     name = name.replace(b"_", b"-")  # some servers read Transfer_Encoding as the real thing
-    is_dropped = name in _HOP_BY_HOP or name in _READ_HERE or name.startswith(b"proxy-")
+    is_dropped = name in _HOP_BY_HOP | _SINGLE | _LISTS or name.startswith(b"proxy-")
     return _DROP if is_dropped else _PASS
 
 

@@ -1,0 +1,194 @@
+"""`safefetch proxy` as a process: its log, its signals, its metrics and its workers."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+
+import httpx
+import pytest
+
+from safefetch.cli import main
+from safefetch.proxy import json_log
+from tests.proxy.rig import Endpoint, eventually, is_cut
+from tests.support.origin import BODY
+
+OPEN = 'allow_networks = ["127.0.0.1"]\n'
+
+
+class Command(Endpoint):
+    def __init__(self, folder, cleanup, *flags, prefix=()):
+        self.file, self.output = folder / "policy.toml", folder / "log"
+        self.file.write_text(OPEN)
+        self.process = subprocess.Popen(
+            [*prefix, sys.executable, "-m", "safefetch", "proxy", "--listen=0", "--admin=0",
+             f"--policy={self.file}", *flags],
+            stdout=cleanup.enter_context(self.output.open("wb")),
+            stderr=subprocess.PIPE,
+            text=True,
+        )  # fmt: skip
+        cleanup.enter_context(self.process)
+        cleanup.callback(self.process.kill)
+        self.admin_port, port = (int(re.search(r":(\d+)", self.said())[1]) for _ in range(2))
+        super().__init__(port, cleanup)
+
+    def said(self):
+        return self.process.stderr.readline()
+
+    def signal(self, number):
+        self.process.send_signal(number)
+        return self.said()
+
+    def reload(self, text):
+        self.file.write_text(text)
+        return self.signal(signal.SIGHUP)
+
+    def admin(self, path):
+        return httpx.get(f"http://127.0.0.1:{self.admin_port}{path}", trust_env=False, timeout=20)
+
+    def metric(self, name):
+        return int(
+            re.search(rf"^safefetch_proxy_{name} (\d+)$", self.admin("/metrics").text, re.M)[1]
+        )
+
+    def children(self):
+        pid = self.process.pid
+        return [
+            int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        ]
+
+
+@pytest.fixture
+def run(tmp_path):
+    with contextlib.ExitStack() as cleanup:
+        yield lambda *flags, **options: Command(tmp_path, cleanup, *flags, **options)
+
+
+@pytest.fixture
+def site(origins):
+    site = origins.start()
+    site.name, site.url = "localhost", f"http://localhost:{site.port}"
+    return site
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_day_in_its_life(run, site, raw, workers):
+    proxy = run(f"--workers={workers}", "--deny-host=flagged.localhost")
+    kept = [proxy.connect() for _ in range(8)]
+    assert {sock.ask(f"{site.url}/secret?secret").body for sock in kept} == {BODY}
+    assert proxy.metric('decisions_total{client="",decision="allow",reason="allowed"}') == 8
+    assert (proxy.metric("connections"), proxy.metric("workers")) == (8, workers)
+    assert [proxy.admin(path).status_code for path in ("/healthz", "/")] == [200, 404]
+
+    for bad in ("allow_hosts = [", "allow_host = []", ""):
+        assert "old policy stays" in proxy.reload(bad)
+    assert kept[0].ask(site.url).body == BODY
+    assert "reloaded" in proxy.reload(OPEN + 'deny_hosts = ["localhost"]')
+    assert {sock.ask(site.url).fault for sock in kept} == {(403, "host_denied")}
+    assert proxy.ask("http://flagged.localhost/").fault == (403, "host_denied")
+    assert (proxy.metric("reloads_total"), proxy.metric("reload_failures_total")) == (1, 3)
+
+    for sock in kept:
+        sock.close()
+    raw.name = "127.0.0.1"
+    tunnel, server = proxy.tunnel(raw), raw.accept()
+    assert "draining" in proxy.signal(signal.SIGTERM)
+    assert proxy.admin("/healthz").status_code == 503
+    tunnel.sendall(b"on")
+    assert server.recv(2) == b"on"
+    tunnel.close()
+    server.close()
+    assert proxy.process.wait(20) == 0
+    assert proxy.said() == ""
+
+    lines = [json.loads(line) for line in proxy.output.read_text().splitlines()]
+    assert len(lines) == 19
+    first = min(lines, key=lambda line: line["time"])
+    assert abs(datetime.fromisoformat(first.pop("time")) - datetime.now(UTC)).total_seconds() < 120
+    assert first == {
+        "decision": "allow", "reason": "allowed", "client": None, "peer": "127.0.0.1",
+        "method": "GET", "host": "localhost", "port": site.port, "address": "127.0.0.1",
+        "message": None,
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_second_signal_ends_the_drain(run, site, workers):
+    proxy = run(f"--workers={workers}", "--drain-seconds=100")
+    tunnel = proxy.tunnel(site)
+    proxy.signal(signal.SIGTERM)
+    assert proxy.signal(signal.SIGINT) == ""
+    assert proxy.process.wait(20) == 0
+    assert is_cut(tunnel)
+    assert "CONNECT" in proxy.output.read_text()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_workers_are_replaced_and_end_with_the_command(run, site):
+    proxy = run("--workers=2")
+    proxy.ask(site.url)
+    assert proxy.metric("connections_total") == 1
+    proxy.reload(OPEN + "allow_hosts = []")
+    for child in proxy.children():
+        os.kill(child, signal.SIGKILL)
+        assert "starting another" in proxy.said()
+    assert proxy.ask(site.url).fault == (403, "host_not_allowed")
+    eventually(lambda: proxy.metric("workers") == 2)
+    assert proxy.metric("connections_total") == 2
+    proxy.process.kill()
+    assert proxy.said() == ""  # the workers have let go of standard error too
+
+
+def test_the_connection_limit_fits_the_descriptors(run):
+    proxy = run("--report-only", prefix=["sh", "-c", 'ulimit -n 328 && exec "$@"', "sh"])
+    assert "max_connections: 100; report mode" in proxy.reload(OPEN)
+    for _ in range(70):  # idle connections do not lock a health check out
+        proxy.cleanup.enter_context(socket.create_connection(("127.0.0.1", proxy.admin_port)))
+    assert proxy.admin("/healthz").text == "ok\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--listen=0.0.0.0:0"], "--open-relay"),
+        (["--listen=http://127.0.0.1:1"], "HOST:PORT"),
+        (["--listen=70000"], "HOST:PORT"),
+        (["--workers=0"], "--workers"),
+        (["--drain-seconds=nan"], "--drain-seconds"),
+        (["--listen=0", "--allow-host=a/b"], "allow_hosts"),
+        (["--listen=0", "--proxy=socks5://a"], "http://"),
+    ],
+)
+def test_bad_flags(capsys, flags, message):
+    assert main(["proxy", *flags]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_port_in_use(capsys, raw):
+    assert main(["proxy", f"--listen={raw.port}"]) == 1
+    assert "already in use" in capsys.readouterr().err
+
+
+def test_a_stuck_log_reader_costs_lines_and_not_time(monkeypatch):
+    monkeypatch.setattr(json_log, "_MAX_BATCHES", 2)
+    outlet, inlet = os.pipe()
+    log = json_log.JsonLog(inlet)
+
+    async def decide():
+        for _ in range(5000):
+            log.add(("deny", "r", None, "p", b"GET", "h", 1, None, 'a "line"\n\x1b\u2028'))
+
+    asyncio.run(decide())
+    assert log.dropped >= 3000
+    with open(outlet, "rb") as file:
+        assert json.loads(file.readline().decode("ascii"))["message"] == 'a "line"\n\x1b\u2028'
+    log.close()
+    os.close(inlet)
+    assert log.dropped > 4000
