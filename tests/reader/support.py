@@ -2,7 +2,7 @@ import io
 import re
 
 from pypdf import PdfWriter
-from pypdf.generic import ContentStream, DictionaryObject, NameObject
+from pypdf.generic import ArrayObject, ContentStream, DictionaryObject, FloatObject, NameObject
 
 from safefetch.reader import Document
 from safefetch.reader.convert import convert
@@ -26,21 +26,37 @@ def shown(text, before="", size=12, at="72 700"):
     return f"q BT {before} /F1 {size} Tf {at} Td ({text}) Tj ET Q\n"
 
 
-def pdf(*pages, title=None, password=None):
+def pdf(*pages, title=None, password=None, form="", form_matrix=(1, 0, 0, 1, 0, 0)):
+    """A page may draw `/Form Do` and `/Picture Do`, and set `/Clear gs`."""
     writer = PdfWriter()
     font = _dictionary(Type="/Font", Subtype="/Type1", BaseFont="/Helvetica")
+    resources = {
+        "Font": _dictionary(F1=font),
+        "ExtGState": _dictionary(Clear=_dictionary(ca=FloatObject(0))),
+        "XObject": _dictionary(Picture=_stream("", Subtype="/Image")),
+    }
+    matrix = ArrayObject(map(FloatObject, form_matrix))
+    resources["XObject"] = _dictionary(
+        Form=_stream(form, Subtype="/Form", Matrix=matrix, Resources=_dictionary(**resources)),
+        Picture=resources["XObject"]["/Picture"],
+    )
     for operations in pages:
         page = writer.add_blank_page(612, 792)
-        page[NameObject("/Resources")] = _dictionary(Font=_dictionary(F1=font))
-        content = ContentStream(None, writer)
-        content.set_data(operations.encode())
-        page.replace_contents(content)
+        page[NameObject("/Resources")] = _dictionary(**resources)
+        page.replace_contents(_stream(operations))
     if title:
         writer.add_metadata({"/Title": title, "/Subject": "About it"})
     if password is not None:
         writer.encrypt(password, "owner", algorithm="AES-128")
     writer.write(file := io.BytesIO())
     return file.getvalue()
+
+
+def _stream(operations, **entries):
+    stream = ContentStream(None, None)
+    stream.set_data(operations.encode())
+    stream.update(_dictionary(**entries))
+    return stream
 
 
 def _dictionary(**entries):

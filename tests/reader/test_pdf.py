@@ -25,10 +25,17 @@ def test_a_pdf_becomes_text_however_it_is_labelled(content_type):
         ("size", shown("SECRET", size=0.5)),
         ("size", f"q 0.01 0 0 0.01 0 0 cm {shown('SECRET')} Q "),
         ("off_screen", shown("SECRET", at="-900 700")),
+        ("visibility", shown("SECRET", "7 Tr")),
+        ("opacity", shown("SECRET", "/Clear gs")),
+        ("colour", "0 0 612 50 re f " + shown("SECRET", "1 g")),
+        ("colour", "q 99 0 0 30 72 750 cm /Picture Do Q " + shown("SECRET", "1 g")),
+        ("colour", "0 0 612 792 re W n " + shown("SECRET", "1 g")),
     ],
 )
-def test_unseen_text_is_left_out_and_reported(kind, operations):
-    document = converted(pdf(operations + shown("Seen", at="72 600")), PDF)
+@pytest.mark.parametrize("in_form", [False, True])
+def test_unseen_text_is_left_out_and_reported(kind, operations, in_form):
+    drawn = "/Form Do " if in_form else operations
+    document = converted(pdf(drawn + shown("Seen", at="72 600"), form=operations), PDF)
     assert document.markdown == "Seen"
     assert [(piece.kind, piece) for piece in document.hidden] == [(kind, "SECRET")]
 
@@ -42,11 +49,30 @@ def test_unseen_text_is_left_out_and_reported(kind, operations):
         shown("SHOWN", "1 g 0 g"),
         shown("SHOWN", "1 sc"),
         shown("SHOWN", "1 g /P1 scn"),
+        "q 612 0 0 792 0 0 cm /Picture Do Q " + shown("SHOWN", "/Clear gs"),
+        "60 690 m 200 690 l 200 720 l 60 720 l f " + shown("SHOWN", "1 g"),
+        "300 695 99 20 re f " + shown("SHOWN", "1 g").replace("(SHOWN) Tj", "[-20000 (SHOWN)] TJ"),
+        "q 0 1 -1 0 612 0 cm 60 90 99 30 re f " + shown("SHOWN", "1 g", at="72 100") + "Q",
+        "/Gradient sh " + shown("SHOWN", "1 g"),
+        "1 m /a /b l f 1 2 re Do /Missing gs " + shown("SHOWN"),
     ],
 )
-def test_look_alikes_stay(operations):
-    document = converted(pdf(operations), PDF)
+@pytest.mark.parametrize("in_form", [False, True])
+def test_look_alikes_stay(operations, in_form):
+    document = converted(pdf("/Form Do" if in_form else operations, form=operations), PDF)
     assert (document.markdown, document.hidden) == ("SHOWN", ())
+
+
+def test_a_form_is_judged_where_it_is_drawn():
+    form = shown("Text", size=1, at="-500 70")
+    moved_in = {"form": form, "form_matrix": (10, 0, 0, 10, 2600, 0)}
+    assert converted(pdf("1 0 0 1 2500 0 cm /Form Do", **moved_in), PDF).markdown == "Text"
+    assert converted(pdf("/Form Do", **moved_in), PDF).hidden == ("Text",)
+
+
+def test_the_ink_of_a_form_ends_with_it():
+    page = "BT /F1 12 Tf ET /Form Do BT 72 700 Td (Seen) Tj ET"
+    assert converted(pdf(page, form="1 g BT /F1 1 Tf ET"), PDF).markdown == "Seen"
 
 
 def test_only_a_pdf_that_asks_for_a_password_is_refused():
