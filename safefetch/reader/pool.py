@@ -12,6 +12,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -22,8 +23,7 @@ MAX_WORKERS = min(max(os.cpu_count() or 1, 4), 8)
 _IDLE_SECONDS = 120.0
 # A process does not give back the memory that a long job took, so it is replaced after one.
 _LONG_JOB_SECONDS = 3.0
-# Not multiprocessing, which would run the caller's script again. -P keeps the current
-# directory off the path unless the caller has it there too.
+# Not multiprocessing, which would run the caller's script again.
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; import safefetch.reader.worker as w; w.main()"
 _STOPPED = {"error": "the converter crashed on it, or needed more than budget_memory"}
 
@@ -38,10 +38,17 @@ class _Job:
     reply: dict[str, Any] | OSError | None = None
 
 
+def _import_path() -> list[str]:
+    """The caller's, less relative entries: it may since have moved among files it distrusts."""
+    path = [entry for entry in map(str, sys.path) if os.path.isabs(entry)]
+    return [*path, str(Path(__file__).parents[2])]
+
+
 class _Worker:
     def __init__(self) -> None:
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOTSTRAP, *map(str, sys.path)],
+            [sys.executable, "-P", "-c", _BOOTSTRAP, *_import_path()],
+            cwd=os.sep,  # or a relative PYTHONPATH would be searched as Python starts
             bufsize=0,  # a buffer has a lock, which a fork could leave held
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -204,7 +204,7 @@ def test_the_loop_runs_on_and_cancelling_kills_the_worker(origins, workers, back
 
 def run_script(tmp_path, origins, code):
     origin = origins.start()
-    (tmp_path / "cwd").mkdir()
+    (tmp_path / "cwd").mkdir(exist_ok=True)
     (tmp_path / "cwd" / "json.py").write_text("raise SystemExit")  # must not be imported
     (tmp_path / "script.py").write_text(
         "import os\nfrom safefetch import Policy\nfrom safefetch.reader import read\n"
@@ -219,6 +219,14 @@ def run_script(tmp_path, origins, code):
 
 def test_a_script_needs_no_main_guard(tmp_path, origins):
     assert run_script(tmp_path, origins, "print('once', hello())") == ["once", "hello"]
+
+
+def test_the_worker_imports_nothing_from_the_current_directory(tmp_path, origins):
+    (tmp_path / "cwd").mkdir()
+    (tmp_path / "cwd" / "sitecustomize.py").write_text("import os; os._exit(1)")
+    # As under `python -c` or in a notebook.
+    code = "import sys; sys.path.insert(0, ''); os.environ['PYTHONPATH'] = '.'; print(hello())"
+    assert run_script(tmp_path, origins, code) == ["hello"]
 
 
 @posix
