@@ -33,9 +33,15 @@ _UNSEEN = re.compile(
     f"|(?P<tags>[{_TAGS}]++)"
     f"|[{_INVISIBLE}]++"
 )
-_LINE_END = re.compile("\r\n?|[\x0b\x0c\u2028\u2029]")
+_LINE_END = re.compile("\r\n?|[\x0b\x0c]")
 # What writing needs between two characters: a few marks, never a run long enough to say something.
-_SHAPING = re.compile(f"[{_SELECTORS}\u034f]?[\u200c\u200d]{{0,2}}[{_DIRECTION}]{{0,3}}")
+_SHAPING = re.compile(f"[\ufe0e\ufe0f\u034f]?[\u200c\u200d]{{0,2}}[{_DIRECTION}]{{0,3}}")
+# The other selectors hold up to a byte each, so they stay only after a character that has variants.
+_VARIANT = re.compile(
+    "[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff][\ufe00-\ufe02\U000e0100-\U000e011f]"
+    "|[\u1820-\u18aa][\u180b-\u180f]{1,2}\u200d?"  # Mongolian
+    "|[\u1000-\u109f\u2100-\u2aff\u3001\u3002\uff01-\uff1f\U0001d49c-\U0001d4cf][\ufe00\ufe01]"
+)
 _DIRECTION_ONLY = re.compile(f"[{_DIRECTION}]{{1,4}}")
 _RIGHT_TO_LEFT = re.compile("[\u0590-\u061b\u061d-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
 _UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")  # Thai to Khmer
@@ -64,7 +70,7 @@ def without_unseen(text: str, report: Callable[[str, str], None]) -> str:
             if has_right_to_left:
                 return run
             report("invisible_characters", ascii(run)[1:-1])
-        elif _is_spelling(run, before + text[match.end() : match.end() + 1]):
+        elif _is_spelling(before, run, text[match.end() : match.end() + 1]):
             return run
         elif run not in _TYPOGRAPHY:  # one alone is a hint about line breaks, and says nothing
             report("invisible_characters", ascii(run)[1:-1])
@@ -73,7 +79,10 @@ def without_unseen(text: str, report: Callable[[str, str], None]) -> str:
     return _UNSEEN.sub(judge, text)
 
 
-def _is_spelling(run: str, neighbours: str) -> bool:
+def _is_spelling(before: str, run: str, after: str) -> bool:
+    neighbours = before + after
+    if _VARIANT.fullmatch(before + run):
+        return True
     if run == "\u200b":
         return bool(_UNSPACED_SCRIPT.search(neighbours))
     return not neighbours.isascii() and bool(_SHAPING.fullmatch(run))

@@ -34,6 +34,8 @@ def tags(text):
         ("a\u200db", "ab", "invisible_characters", r"\u200d"),
         ("é\u200b\u200c\u200db", "éb", "invisible_characters", r"\u200b\u200c\u200d"),
         ("😀\ufe01\ufe02", "😀", "invisible_characters", r"\ufe01\ufe02"),
+        ("é\U000e0141b", "éb", "invisible_characters", r"\U000e0141"),
+        ("a\ufe03é", "aé", "invisible_characters", r"\ufe03"),
     ],
 )
 def test_unseen_characters_are_left_out_and_reported(content_type, text, clean, kind, reported):
@@ -59,12 +61,18 @@ def test_character_references_hide_nothing():
         "\u0e44\u0e17\u0e22\u200b\u0e44\u0e17\u0e22",
         "👨\u200d👩\u200d👧 🏳\ufe0f\u200d🌈 ❤\ufe0f 1\ufe0f\u20e3",
         "葛\U000e0100",
+        "\u2229\ufe00 \u182d\u180b\u1820 \u1828\u180e\u1820",
         SCOTLAND,
     ],
 )
 def test_what_writing_needs_stays(content_type, text):
     document = converted(text, f"{content_type}; charset=utf-8")
     assert (document.markdown, document.hidden) == (text, ())
+
+
+def test_json_stays_valid():
+    text = '{"a": "b\u2028c\u2029d"}'
+    assert converted(text, "application/json").markdown == text
 
 
 def test_line_ends_and_break_hints_are_tidied_without_a_report():
