@@ -12,7 +12,7 @@ from typing import Any, Self
 import httpx
 
 from safefetch.reader.characters import one_line
-from safefetch.reader.images import without_images
+from safefetch.reader.images import disarmed, without_images
 
 PAGE_CHARS = 20_000
 _MAX_TITLE_CHARS = 300
@@ -118,4 +118,5 @@ class Document:
 
 
 def _shortened(text: str, limit: int) -> str:
-    return one_line(text[:limit]) + ("…" if len(text) > limit else "")
+    """A URL or a title, as one line with no image in it."""
+    return disarmed(one_line(text[:limit])) + ("…" if len(text) > limit else "")

@@ -8,7 +8,7 @@ _FENCE = re.compile(r"(?:[ >]|[-*+] |\d{1,9}[.)] )*+(`{3,}+(?!.*`)|~{3,}+)(.*)")
 _CODE_OR_IMAGE = re.compile(
     r"\\.|(?<!`)(?P<ticks>`++)(?:[^`]{1,1000}+`*?){1,8}?(?<!`)(?P=ticks)(?!`)"
     r"|!\[(?P<alt>(?:[^\[\]\\]|\\.)*+)\]\((?:\\[()]|[^()]|\([^()]*+\))*+\)"
-    r"|(?P<other>!(?=\[)|<(?=img\b))",
+    r"|(?P<other>!(?=\[)|<(?=(?:img|image)\b))",
     re.IGNORECASE,
 )
 
@@ -17,7 +17,7 @@ def without_images(markdown: str, media_type: str) -> str:
     """Replace images with their alt text, outside code. Other types than Markdown are left be."""
     if not media_type.endswith(("html", "xhtml+xml", "markdown")):
         return markdown
-    if "![" not in markdown and "<img" not in markdown.lower():
+    if "![" not in markdown and "<im" not in markdown.lower():
         return markdown
     lines = markdown.split("\n")
     open_fence = ""
@@ -32,6 +32,11 @@ def without_images(markdown: str, media_type: str) -> str:
             # The second pass disarms an image that the first one's alt texts put together.
             lines[number] = _CODE_OR_IMAGE.sub(_disarmed, _CODE_OR_IMAGE.sub(_alt_text, line))
     return "\n".join(lines)
+
+
+def disarmed(text: str) -> str:
+    """Text that is not Markdown, with nothing in it that Markdown would take for an image."""
+    return re.sub(r"<(?=(?:img|image)\b)", "&lt;", text, flags=re.IGNORECASE).replace("![", "! [")
 
 
 def _alt_text(match: re.Match[str]) -> str:

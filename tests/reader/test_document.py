@@ -42,6 +42,7 @@ def test_a_long_title_or_url_cannot_fill_the_page():
         ("![cat][1]", "! [cat][1]"),
         ("![!](/a)[b](/c)", "! [b](/c)"),
         ("<IMG src=/a>", "&lt;IMG src=/a>"),
+        ("<image src=/a>", "&lt;image src=/a>"),
         ("`![a](b)` ``vec![`]`` ` ![c](d)", "`![a](b)` ``vec![`]`` ` c"),
         ("- ````\n  ```\n  vec![a](b)\n  ````\n![c](d)", "- ````\n  ```\n  vec![a](b)\n  ````\nc"),
     ],
@@ -54,6 +55,12 @@ def test_images_become_their_alt_text_outside_code(markdown, shown):
 
 def test_images_of_a_page_become_their_alt_text():
     assert inside(converted("A <img src='/a(.png' alt=cat>").for_model()).endswith("\nA cat")
+
+
+def test_a_title_or_url_holds_no_image():
+    text = Document(f"{URL}?![a](//b.test/)", "![c](//d.test/) <img src=e>").for_model()
+    assert "![" not in text
+    assert "<img" not in text
 
 
 def test_json_is_not_taken_for_markdown():
