@@ -50,6 +50,7 @@ _WRITTEN_AS = {
     "strike": "s",
 }
 _EMPTY = {"br", "frame", "hr", "iframe", "img", "input"}
+_VALUE_NOT_SHOWN = {"checkbox", "color", "file", "image", "password", "radio", "range"}
 _SPACED = {"button", "label", "option", "select", "text"}
 _BLOCK_DISPLAYS = {"block", "flex", "flow-root", "grid", "list-item", "table", "table-row"}
 _SPACING_DISPLAYS = {"flex", "grid", "inline-flex", "inline-grid", "table-row"}
@@ -245,7 +246,7 @@ class Writer:
         tag = element.tag
         kind = element.keyword("type")
         text = element.get("alt") if tag == "img" else ""
-        if tag == "input" and kind not in ("checkbox", "password", "radio"):
+        if tag == "input" and kind not in _VALUE_NOT_SHOWN:
             text = element.get("value")
         why_unseen = self._visibility.why_box_unseen(element)
         if tag == "input":

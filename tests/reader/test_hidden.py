@@ -33,6 +33,7 @@ def test_look_alikes_stay(body):
         '<a href="javascript:SECRET">a</a><a href="data:,SECRET">b</a>',
         '<img src="/a.png" alt="a" title="SECRET"><img src="/SECRET.png">',
         '<iframe src="/a" title="SECRET"></iframe><input type="password" value="SECRET">',
+        '<input type="file" value="SECRET"><input type="range" value="SECRET">',
         "<style>/* SECRET */</style>",
         '<pre class="language-SECRET_SECRET_SECRET_SECRET">a</pre>',
     ],

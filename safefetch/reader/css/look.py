@@ -18,6 +18,7 @@ from safefetch.reader.css.values import (
     WHITE,
     Colour,
     Scale,
+    Value,
     colour,
     length,
     word,
@@ -30,6 +31,7 @@ _BEYOND_THE_EDGE = -300.0  # pixels, for a box that is placed on the page itself
 
 _DARK_CANVAS = Colour(0.07, 0.07, 0.07)
 _OWN_COLOURS = {"button", "dialog", "mark", "select", "textarea"}
+_OUTLINES = ("text-shadow", "-webkit-text-stroke", "mix-blend-mode", "stroke")
 _SIZE_WORDS = {"smaller": 1 / 1.2, "larger": 1.2}
 
 
@@ -83,6 +85,8 @@ def derive(parent: Look, traits: Traits, style: Style) -> Look:
     look.display, look.is_layered, look.paints = style.keyword("display"), False, False
     if not look.removed:
         look.variables = style.variables
+        if parent.unseen:  # a class that we cannot look up is no proof that it shows the text again
+            traits = traits._replace(has_foreign_class=False)
         look.in_svg = traits.tag == "svg" or (parent.in_svg and traits.tag != "foreignobject")
         _set_font_size(look, traits, style)
         scale = Scale(look.font_size, look.root_font_size)
@@ -107,8 +111,7 @@ def _why_unseen(look: Look) -> str:
         return ""
     if ink.alpha * look.opacity <= _FAINTEST:
         return "opacity"
-    behind = look.background
-    return "colour" if behind and ink.over(behind).distance(behind) <= _SAME_COLOUR else ""
+    return "colour" if _blends_in(ink, look) else ""
 
 
 def is_off_screen(look: Look) -> bool:
@@ -125,7 +128,7 @@ def _set_font_size(look: Look, traits: Traits, style: Style) -> None:
         look.font_size *= _SIZE_WORDS[keyword]
     elif style.get("font-size") or keyword == "initial":
         look.font_size = FONT_SIZE
-    elif traits.has_foreign_class or (traits.tag in ("button", "select") and not keyword):
+    elif traits.tag in ("button", "select") and not keyword:
         look.font_size = max(look.font_size, FONT_SIZE)
     if traits.tag == "html":
         look.root_font_size = look.font_size
@@ -173,8 +176,6 @@ def _set_place(look: Look, traits: Traits, style: Style, scale: Scale) -> None:
         is_cut_off = style.keyword("white-space") == "nowrap" and style.has("overflow-x")
         if is_cut_off and (style.length("text-indent", Scale(whole=1)) or 0) == 1:
             look.indent = FAR_AFTER
-    elif traits.has_foreign_class:
-        look.indent = 0
 
 
 def _set_colours(look: Look, traits: Traits, style: Style) -> None:
@@ -198,11 +199,21 @@ def _set_colours(look: Look, traits: Traits, style: Style) -> None:
         look.fill = Colour(0, 0, 0, 0) if word(paint) == "none" else colour(paint)
 
     _set_background(look, style)
-    outlines = ("text-shadow", "-webkit-text-stroke", "mix-blend-mode", "stroke")
-    if any(name in style.values for name in outlines):
-        look.is_outlined = any(map(style.has, outlines))
-    if style.keyword("background-clip") == "text":
+    if any(name in style.values for name in _OUTLINES):
+        look.is_outlined = any(style.has(n) and _stands_out(style.get(n), look) for n in _OUTLINES)
+    if style.keyword("background-clip") == "text" and (look.paints or traits.has_foreign_class):
         look.is_outlined = True
+
+
+def _stands_out(outline: Value, look: Look) -> bool:
+    """False if each colour that it names is lost in the background."""
+    inks = [ink for token in outline if (ink := colour(token))]
+    return not inks or any(ink.alpha > _FAINTEST and not _blends_in(ink, look) for ink in inks)
+
+
+def _blends_in(ink: Colour, look: Look) -> bool:
+    behind = look.background
+    return behind is not None and ink.over(behind).distance(behind) <= _SAME_COLOUR
 
 
 def _set_background(look: Look, style: Style) -> None:
