@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from html import escape
 
 import html_to_markdown
 
@@ -24,12 +25,25 @@ _OPTIONS = html_to_markdown.ConversionOptions(
 _OPEN_GRAPH_URLS = {"audio", "image", "secure_url", "url", "video"}
 _MAX_OPEN_GRAPH_KEYS = 100
 _REFRESH = re.compile(r"""[\d.\s]*+[;,]\s*+(?:url\s*+=\s*+)?+['"]?+([^'"]+)""", re.IGNORECASE)
-_SELF_CLOSED = re.compile(r"<(?!br\b)([\w:-]++)([^<>]*+)(?<=/)>")
+_XML_ONLY = re.compile(
+    r"<!--.*?(?:-->|\Z)|<!\[CDATA\[(?P<text>.*?)(?:\]\]>|\Z)"
+    r"|<(?!br\b)(?P<empty>[\w:-]++)[^<>]*+(?<=/)>"
+    r"|<(?P<raw>script|style)\b.*?(?:</(?P=raw)|\Z)",
+    re.DOTALL,
+)
 
 
 def from_xhtml(xhtml: str) -> str:
-    """To an HTML parser, `<script/>` opens a script that swallows the rest of the page."""
-    return _SELF_CLOSED.sub(r"<\1\2></\1>", xhtml)
+    """To an HTML parser, CDATA is a comment, and `<script/>` swallows the rest of the page."""
+    return _XML_ONLY.sub(_as_html, xhtml)
+
+
+def _as_html(match: re.Match[str]) -> str:
+    if match["text"] is not None:
+        return escape(match["text"])
+    if match["empty"]:
+        return f"{match[0]}</{match['empty']}>"
+    return match[0].replace("<![CDATA[", "").replace("]]>", "")
 
 
 def html_to_text(html: str, url: str, findings: Findings) -> str:
@@ -93,8 +107,8 @@ def _read_metadata(elements: list[Element], url: str, findings: Findings) -> str
     bases = [absolute_url(url, e.get("href")) for e in found if e.tag == "base" and e.get("href")]
     base_url = bases[0] if bases and bases[0].startswith("http") else url
     for element in found:
-        if element.tag == "title" and element.parent and element.parent.tag in ("head", "body"):
-            findings.title = findings.title or one_line(element.own_text(), findings.hide)
+        if element.tag == "title" and not findings.title and not _is_in_drawing(element):
+            findings.title = one_line(element.own_text(), findings.hide)
         name = element.keyword("property") or element.keyword("name")
         if element.keyword("name") == "description" and not findings.description:
             findings.description = one_line(element.get("content"), findings.hide)
@@ -107,3 +121,7 @@ def _read_metadata(elements: list[Element], url: str, findings: Findings) -> str
     findings.title = findings.title or findings.open_graph.get("title", "")
     findings.description = findings.description or findings.open_graph.get("description", "")
     return base_url
+
+
+def _is_in_drawing(element: Element) -> bool:
+    return any(ancestor.tag == "svg" for ancestor in element.ancestors())

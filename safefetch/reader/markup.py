@@ -36,12 +36,12 @@ _MATH = names(
 _BLOCKS = {"blockquote", "dd", "dl", "dt", "li", "ol", "p", "summary", "ul"}
 _WRITTEN_AS = {
     **{tag: tag for tag in _HEADINGS | _TABLE_PARTS | _INLINE | _MATH | _BLOCKS},
-    **dict.fromkeys(("listing", "plaintext", "pre", "xmp"), "pre"),
+    **dict.fromkeys(("listing", "plaintext", "pre", "textarea", "xmp"), "pre"),
     **dict.fromkeys(("kbd", "samp", "tt"), "code"),
     **dict.fromkeys(
         names(
             "address article aside center details dialog div fieldset figcaption figure footer "
-            "form header hgroup legend main nav search section textarea"
+            "form header hgroup legend main nav search section"
         ),
         "div",
     ),

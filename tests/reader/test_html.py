@@ -71,6 +71,22 @@ def test_self_closed_xhtml_tags_do_not_swallow_the_page():
     assert converted(xhtml, "application/xhtml+xml").markdown == "Hi"
 
 
+def test_xhtml_cdata_is_text_and_its_style_rules_apply():
+    xhtml = (
+        "<style><![CDATA[p > b {display: none}]]></style><!-- <![CDATA[ -->"
+        "<p><b>SECRET</b></p><pre><![CDATA[a < b && <c/>]]></pre>"
+    )
+    assert converted(xhtml, "application/xhtml+xml").markdown == "```\na < b && <c/>\n```"
+
+
+def test_a_textarea_keeps_its_indents():
+    assert converted("<textarea>if a:\n    b</textarea>").markdown == "```\nif a:\n    b\n```"
+
+
+def test_a_misplaced_title_counts_and_a_drawing_s_does_not():
+    assert converted("<svg><title>Icon</title></svg><div><title>Page</title></div>").title == "Page"
+
+
 @pytest.mark.parametrize("tag", ["<div>", "<b>", "<ul><li>", "<blockquote>", "<table><tr><td>"])
 def test_text_survives_nesting_that_the_converter_would_cut(tag):
     markdown = converted(tag * 2000 + "<p>one</p><p>two</p><pre>a\n b</pre>").markdown
