@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from itertools import accumulate
 
 from safefetch.reader.tree import Element
@@ -21,12 +22,14 @@ _PAGE_MARKS = {"article", "h1", "h2", "main"}
 _REACT_SEGMENT = re.compile(r".*S:[0-9a-f]+")
 
 
-def seen_length(elements: list[Element], visibility: Visibility) -> int:
+def seen_length(
+    elements: list[Element], visibility: Visibility, outside: Collection[str] = _FRAME
+) -> int:
     """How much text is seen outside the page's frame. Counting stops once it is plenty."""
     total = at = 0
     while at < len(elements) and total <= _NEARLY_EMPTY * _TIMES_LARGER:
         element = elements[at]
-        if element.tag in _FRAME:
+        if element.tag in outside:
             at = element.end
             continue
         if (length := _length(element)) and not visibility.why_unseen(element):
@@ -71,7 +74,8 @@ def page_containers(elements: list[Element], visibility: Visibility, seen: int) 
     segments = [each for each in containers if _REACT_SEGMENT.fullmatch(each.get("id"))]
     chosen = segments if largest in segments else [largest]
     inside = [element for each in chosen for element in elements[each.index : each.end]]
-    is_page = seen <= _PLACEHOLDER or chosen is segments or _has_page_structure(inside)
+    is_blank = seen_length(elements, visibility, outside=()) <= _PLACEHOLDER
+    is_page = is_blank or chosen is segments or _has_page_structure(inside)
     return set(chosen) if is_page and outweighs(sum(map(length, chosen)), seen) else set()
 
 

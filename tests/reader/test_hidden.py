@@ -89,6 +89,7 @@ def test_a_page_streamed_into_a_hidden_container_is_used_and_reported(html):
         "<p>Hi</p><div hidden>Streamed</div>",
         "<div hidden>Streamed</div><noscript>Streamed</noscript>",
         f"<p>A short page, but one that does say something.</p><p hidden>{'Streamed ' * 200}</p>",
+        f"<header>{FILLER}</header><p hidden>{'Streamed ' * 200}</p>",
         f'<div style="color:white">{ARTICLE}</div>',
         f"<template>{ARTICLE}</template>",
         f"<div hidden>Streamed<script>{'a' * 999}</script></div>",
