@@ -61,7 +61,7 @@ visible_hostname localhost
 shutdown_lifetime 0 seconds
 """
 HEADERS = "User-Agent: bench/1.0\r\nAccept: */*\r\nAccept-Encoding: gzip, deflate\r\n"
-BROWSER_HEADERS = HEADERS + "".join(f"X-Field-{n}: {'v' * 40}\r\n" for n in range(12))
+VARYING_HEADERS = HEADERS + "".join(f"X-Field-{n}: {{0:040}}\r\n" for n in range(12))
 
 
 class Server(NamedTuple):
@@ -213,7 +213,7 @@ def workloads(ports):
     def requests(path, headers=HEADERS):
         def client(proxy, name, end):
             steps = (
-                get(name, ports.plain, f"{path}?{number}", True, headers)
+                get(name, ports.plain, f"{path}?{number}", True, headers.format(number))
                 for number in itertools.count()
             )
             return play(proxy, until(end, steps))
@@ -238,7 +238,7 @@ def workloads(ports):
         ),
         "tunnelled MB": (4, megabytes),
         "plain requests, 1 kB": (CLIENTS, requests("small")),
-        "plain requests, 1 kB, 16 headers": (CLIENTS, requests("small", BROWSER_HEADERS)),
+        "plain requests, 1 kB, 16 headers that vary": (CLIENTS, requests("small", VARYING_HEADERS)),
         "plain requests, 100 kB": (CLIENTS, requests("medium")),
         "plain requests, 1 kB, a connection each": (
             CLIENTS,

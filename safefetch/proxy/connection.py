@@ -115,8 +115,6 @@ class Connection(Channel):
 
     def become_tunnel(self, tunnel: Tunnel) -> None:
         self._tunnel = tunnel
-        if self._idle_origins:
-            self._close_idle_origins(inf)
         if early := self.requests.buffer:
             self.requests.buffer = b""
             self.set_reading(True)
@@ -195,7 +193,10 @@ class Connection(Channel):
     def drain(self) -> None:
         """Close now if nothing is in progress. A new connection still gets its first request."""
         if self.relay is None and not (self._awaits_head or self._is_closing):
-            self.close() if self.backlog else self.abort()
+            if self.backlog:
+                self.close()
+            else:
+                self.abort()
 
     def review(self) -> None:
         """Apply a new policy to whatever is open."""
@@ -245,6 +246,8 @@ class Connection(Channel):
         if not hub.assign(self, gate.name or self.caller[1]):
             self.fail(replies.CLIENT_IS_FULL)
         elif request.method == b"CONNECT":
+            if self._idle_origins:
+                self._close_idle_origins(inf)
             self._url = tunnel_destination(request.target)
             self.relay = Tunnel(self, gate, request, self._url)
             if self._spend(0):
@@ -253,7 +256,10 @@ class Connection(Channel):
             self._url, path = plain_destination(request.target)
             self.relay = Exchange(self, gate, request, self._url)
             if self._spend(0):
-                self.relay.start(path, self._idle_origins.pop(self._url, None))
+                idle = self._idle_origins.pop(self._url, None)
+                if self._idle_origins and hub.is_crowded:
+                    self._close_idle_origins(inf)
+                self.relay.start(path, idle)
 
     def _spend(self, size: int) -> bool:
         self._bytes += size
@@ -273,11 +279,10 @@ class Connection(Channel):
 
     def _time_out(self) -> None:
         relay = self.relay
-        if self._is_closing or self.backlog or self._tunnel is not None:
+        is_owed_reply = self._tunnel is None and (relay is not None or bool(self.requests.buffer))
+        if self._is_closing or self.backlog or not is_owed_reply:
             self.abort()
-        elif relay is None:
-            self.fail(replies.SLOW_REQUEST) if self.requests.buffer else self.abort()
-        elif self.requests.in_body and relay.origin is not None and not relay.origin.backlog:
+        elif relay is None or (self.requests.in_body and relay.origin and not relay.origin.backlog):
             self.fail(replies.SLOW_REQUEST)
         else:
             self.fail(replies.SLOW_RESPONSE)

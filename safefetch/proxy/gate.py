@@ -25,7 +25,7 @@ DNS_CACHE_NAMES = 1024
 
 
 class Gate:
-    """Each `check` raises a refusal, or returns one that report mode lets pass."""
+    """A check raises a refusal, or returns one that report mode lets pass."""
 
     def __init__(self, access: Access, client: Client | None, resolver: Resolver | None) -> None:
         self.name = client.name if client else None
@@ -76,11 +76,11 @@ class Gate:
             return True
         return False
 
-    def check_open(self, url: Url, address: str | None) -> None:
-        """Judge a connection that was opened under another policy."""
+    def check_again(self, url: Url, *addresses: str | None) -> None:
+        """Judge a connection that was begun under another policy."""
         self.route.check(url)
-        if address is not None:
-            check_addresses(self.route.policy, url, [address], is_own)
+        if known := [address for address in addresses if address is not None]:
+            check_addresses(self.route.policy, url, known, is_own)
 
     def known_addresses(self, url: Url) -> Judged | None:
         """The addresses of a URL that has passed `check`, judged afresh, if no lookup is due."""

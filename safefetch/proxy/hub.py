@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Coroutine
+from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from safefetch.proxy.gate import Gates
 from safefetch.proxy.journal import Journal
 from safefetch.proxy.limits import Limits
-from safefetch.proxy.poller import Poller
+from safefetch.proxy.poller import BestPoller, Poller
 from safefetch.proxy.splice import Splicer
 
 if TYPE_CHECKING:
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
 
 
 class Hub:
-    poller: Poller  # from the first start
-
     def __init__(self, gates: Gates, limits: Limits, journal: Journal) -> None:
         self.gates, self.limits, self.journal = gates, limits, journal
         self.connections: dict[Connection, str | None] = {}  # to the client it counts against
@@ -32,6 +31,16 @@ class Hub:
         # Those that have sent no request yet, or are only lingering: the first to make room.
         self._spare: dict[Connection, None] = {}
         self._timer: asyncio.TimerHandle | None = None
+
+    @cached_property
+    def poller(self) -> Poller:
+        """Made on the loop, by the first listener."""
+        return BestPoller()
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether each connection should make do with one to a server, to spare descriptors."""
+        return len(self.connections) * 16 > self.limits.max_connections
 
     def admit(self, connection: Connection) -> bool:
         if len(self.connections) >= self.limits.max_connections:
@@ -81,7 +90,7 @@ class Hub:
         for task in self.tasks:
             task.cancel()
         self.splicer.close()
-        if hasattr(self, "poller"):
+        if "poller" in vars(self):
             self.poller.close()
 
     def _unassign(self, connection: Connection) -> None:

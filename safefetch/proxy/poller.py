@@ -43,12 +43,12 @@ class Poller:
                 remove(watcher.descriptor)
 
     def close(self) -> None:
-        pass
+        """Called once nothing is watched."""
 
 
 def _notify(watcher: Watcher, event: int) -> None:
     try:
-        watcher.on_readable() if event == READ else watcher.on_writable()
+        (watcher.on_readable if event == READ else watcher.on_writable)()
     except Exception as error:
         watcher.on_fault(error)
 

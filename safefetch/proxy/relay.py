@@ -52,7 +52,7 @@ class Relay(ABC):
 
     def review(self, gate: Gate) -> None:
         """Go on under a new policy, or raise `Blocked`."""
-        gate.check_open(self.url, self.origin.address if self.origin else None)
+        gate.check_again(self.url, self.origin.address if self.origin else None)
         self.gate = gate
 
     def abort(self) -> None:
@@ -87,8 +87,8 @@ class Relay(ABC):
             else:
                 if addresses is None:
                     addresses = await gate.locate(url, budget, until)
-                    for each in addresses if self.gate is not gate else ():
-                        self.gate.check_open(url, each.text)
+                    if self.gate is not gate:  # the policy was reloaded meanwhile
+                        self.gate.check_again(url, *(each.text for each in addresses))
                 stream, address = await gate.route.open(url, addresses, RUNTIME, budget, until)
             self._stop_dialling = None
             if connection.relay is not self:  # a resolver swallowed the cancellation
@@ -96,7 +96,7 @@ class Relay(ABC):
                 return
             self.origin = Origin(stream, address, connection.hub)
             if self.gate is not gate:
-                self.gate.check_open(url, address)
+                self.gate.check_again(url, address)
             self.origin.set_reading(True)
             self._use(self.origin)
         except Exception as error:

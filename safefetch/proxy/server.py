@@ -15,7 +15,6 @@ from safefetch.proxy.hub import Hub
 from safefetch.proxy.journal import Entry, Journal
 from safefetch.proxy.limits import Limits
 from safefetch.proxy.listener import Listener
-from safefetch.proxy.poller import BestPoller
 from safefetch.rules.decision import OnDecision
 from safefetch.rules.policy import Policy
 
@@ -47,8 +46,6 @@ class Proxy:
             if self._hub.is_draining:
                 raise RuntimeError("the proxy has been closed")
             self._access.check_listener(listener)
-            if not hasattr(self._hub, "poller"):
-                self._hub.poller = BestPoller()
             self._listeners.append(Listener(listener, self._hub))
         except BaseException:
             listener.close()

@@ -7,6 +7,7 @@ import http.client
 import io
 import socket
 import ssl
+import struct
 import threading
 import time
 from typing import NamedTuple
@@ -49,6 +50,11 @@ def read_exactly(sock, size):
     while len(data) < size and (piece := sock.recv(size - len(data))):
         data += piece
     return bytes(data)
+
+
+def reset(sock):
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    sock.close()
 
 
 def is_cut(sock):

@@ -3,12 +3,11 @@
 import os
 import random
 import socket
-import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.proxy.rig import eventually, fill, is_cut, read_all, read_exactly, request
+from tests.proxy.rig import eventually, fill, is_cut, read_all, read_exactly, request, reset
 from tests.support.origin import BODY, CHUNKED, chunk, head, reply
 
 KERNEL_BUFFERS = 100_000_000  # far above what four sockets hold, and half of what `fill` offers
@@ -17,11 +16,6 @@ KERNEL_BUFFERS = 100_000_000  # far above what four sockets hold, and half of wh
 @pytest.fixture
 def new_loop(each_loop):
     return each_loop
-
-
-def reset(sock):
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    sock.close()
 
 
 def send_and_end(sock, data):

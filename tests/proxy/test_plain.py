@@ -56,11 +56,13 @@ def test_keep_alive_reuses_a_server_connection_for_one_client_only(proxy, site):
     assert len(proxy.decisions) == 4
 
 
-def test_a_client_keeps_only_a_few_server_connections(proxy, origins):
+@pytest.mark.parametrize(("max_connections", "kept"), [(1000, 4), (2, 1)])
+def test_a_client_keeps_only_a_few_server_connections(start, origins, max_connections, kept):
+    proxy = start(max_connections=max_connections)
     sites, sock = [origins.start(f"s{number}") for number in range(6)], proxy.connect()
     for site in sites:
         sock.ask(site.url)
-    eventually(lambda: [len(site.open) for site in sites] == [0, 0, 1, 1, 1, 1])
+    eventually(lambda: [len(site.open) for site in sites] == [0] * (6 - kept) + [1] * kept)
     sock.close()
     eventually(lambda: not any(site.open for site in sites))
 
