@@ -90,7 +90,9 @@ def fuzz(session):
 def mutate(session):
     """Mutation-test safefetch/rules."""
     install(session, "test")
-    session.run("python", "-m", "tests.mutate", *session.posargs)
+    session.install("mutmut>=3.10")
+    session.run("mutmut", "run", *session.posargs)
+    session.run("mutmut", "results")
 
 
 @nox.session

@@ -116,6 +116,16 @@ def test_a_network_set_is_the_union_of_its_networks(networks, probe):
         assert (parse_address(str(address)).number in merged) == any(address in n for n in networks)
 
 
+def test_a_network_set_at_its_edges():
+    texts = ["10.0.0.0/31", "10.0.0.8/29", "10.0.0.10/32", "10.0.0.17/32"]
+    merged = NetworkSet(map(ip_network, texts))
+    held = [n for n in range(20) if merged.overlaps(ip_network(f"10.0.0.{n}"))]
+    assert held == [0, 1, *range(8, 16), 17]
+    assert [n for n in range(0, 20, 2) if merged.overlaps(ip_network(f"10.0.0.{n}/31"))] == [
+        0, 8, 10, 12, 14, 16,
+    ]  # fmt: skip
+
+
 def test_the_families_do_not_mix():
     assert verdict("http://10.0.0.1/", allow_networks=["::/0"]) == "private_address"
     assert verdict("http://8.8.8.8/", deny_networks=["::/0"]) == "allowed"

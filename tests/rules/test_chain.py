@@ -99,6 +99,7 @@ def test_a_body_is_not_replayed_elsewhere_or_from_a_stream():
         follow(start(method="PUT", body=b"x"), b"//b.test")
     with refused("body_replay", "read only once"):
         follow(start(method="PUT", body=iter([b"x"])), b"/")
+    assert follow(start(method="POST", body=b"x"), b"//b.test").request.body == b""
     empty = (b"Content-Length", b"0")
     assert empty in follow(start(method="PUT", headers=[empty]), b"//b.test").request.headers
 
@@ -136,6 +137,8 @@ def test_userinfo():
     assert start("https://u:p@a.test", []).stripped == start(headers=[], send=False).stripped == ()
     request = Request("GET", parse_url("https://u@a.test"), [KEY])
     assert with_basic_auth(request).headers == [KEY, (b"Authorization", b"Basic dTo=")]
+    request = Request("GET", parse_url("https://u:p%3A@a.test"), [])
+    assert with_basic_auth(request).headers == [(b"Authorization", b"Basic dTpwOg==")]
     for unchanged in (request._replace(headers=[(b"authorization", b"x")]), Request("GET", A, [])):
         assert with_basic_auth(unchanged) == unchanged
 
@@ -170,17 +173,25 @@ def test_the_chains_jar_scopes_cookies_as_a_browser_does():
     assert sorted(jar.header_for(A).split(b"; ")) == [b"own=\xe9", b"wide=2"]
     assert jar.header_for(parse_url("https://sub.a.test")) == b"wide=2"
     assert jar.header_for(parse_url("http://sub.a.test")) == jar.header_for(B) == b""
+    jar.store(B, [b"big=" + b"x" * 4092])
+    assert len(jar.header_for(B)) == 4096
     jar.store(B, [b"c%d=1" % number for number in range(1000)])
-    assert jar.header_for(B).count(b"=") == 50
+    assert jar.header_for(B).count(b"=") == 1 + 50
 
 
 def test_a_servers_cookie_replaces_the_callers_of_that_name():
-    hop, jar = start(headers=[(b"COOKIE", b"sid=old=; a=1"), (b"Cookie", b"b=2"), KEY]), ChainJar()
+    hop, jar = (
+        start(headers=[(b"COOKIE", b"sid=old=; a=1; c=0"), (b"Cookie", b"b=2"), KEY]),
+        ChainJar(),
+    )
     assert with_cookies(hop, jar) == hop
-    jar.store(A, [b"c=3", b"sid=new="])
-    expected = [(b"Host", b"a.test"), KEY, (b"Cookie", b"a=1; b=2; c=3; sid=new=")]
+    jar.store(A, [b"c=3 sid", b"sid=new="])
+    expected = [(b"Host", b"a.test"), KEY, (b"Cookie", b"a=1; b=2; c=3 sid; sid=new=")]
     assert with_cookies(hop, jar).request.headers == expected
-    assert with_cookies(start(headers=[]), jar).request.headers[1] == (b"Cookie", b"c=3; sid=new=")
+    assert with_cookies(start(headers=[]), jar).request.headers[1] == (
+        b"Cookie",
+        b"c=3 sid; sid=new=",
+    )
 
 
 def test_after_leaving_only_cookies_that_a_server_set_for_that_host_pass():

@@ -64,6 +64,7 @@ def test_caps_are_validated(name, good, bad):
     [
         (["IMAGE/PNG ; a=b; c=d"], None),
         (["text/plain", 'image/png; a="b\\", text/html", c'], None),
+        (["text/plain; a=b; c=d"], None),
         (["text/html"], "text/html"),
         (["image/png, text/html"], "text/html"),
         (["image/png", "text/html"], "text/html"),

@@ -1,3 +1,5 @@
+import itertools
+
 import httpx
 import pytest
 from hypothesis import given
@@ -54,7 +56,7 @@ def test_urls_are_read_as_a_browser_reads_them(text, host, port, href):
         ("https://a.test/" + " " * MAX_URL_LENGTH, "longer than 65,536"),
         ("https://a.test/" + "é" * 20_000, "longer than 65,536"),
     ],
-    ids=lambda value: ascii(value[:30]),
+    ids=itertools.count(),
 )
 def test_a_bad_url_is_refused_with_its_cause(text, cause):
     with refused("invalid_url", cause) as caught:

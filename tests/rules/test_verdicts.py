@@ -99,6 +99,12 @@ def test_only_the_exact_address_opens_a_metadata_service(address):
     assert verdict("http://a.test", [address], allow_networks=[address]) == "allowed"
 
 
+def test_a_metadata_address_may_be_opened_on_one_port():
+    fields = {"allow_private_hosts": ["169.254.169.254:80"]}
+    assert verdict("http://169.254.169.254", **fields) == "allowed"
+    assert verdict("http://169.254.169.254:81", **fields) == "metadata_address"
+
+
 def test_a_narrow_range_does_not_open_a_metadata_service():
     fields = {"allow_networks": ["169.254.169.254/31"]}
     assert verdict("http://[64:ff9b::169.254.169.254]", **fields) == "metadata_address"
