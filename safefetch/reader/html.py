@@ -103,11 +103,16 @@ def _refresh_target(elements: list[Element], base_url: str) -> str:
 
 def _read_metadata(elements: list[Element], url: str, findings: Findings) -> str:
     """Fill in the title, description and OpenGraph data, and return the base URL of links."""
-    found = [e for e in elements if e.tag in ("base", "meta", "title") and e.scope is None]
+    found = [e for e in elements if e.tag in ("base", "meta", "svg", "title") and e.scope is None]
     bases = [absolute_url(url, e.get("href")) for e in found if e.tag == "base" and e.get("href")]
     base_url = bases[0] if bases and bases[0].startswith("http") else url
+    end_of_drawings = 0
     for element in found:
-        if element.tag == "title" and not findings.title and not _is_in_drawing(element):
+        if element.tag == "svg":
+            end_of_drawings = max(end_of_drawings, element.end)
+        if element.index < end_of_drawings:
+            continue
+        if element.tag == "title" and not findings.title:
             findings.title = one_line(element.own_text(), findings.hide)
         name = element.keyword("property") or element.keyword("name")
         if element.keyword("name") == "description" and not findings.description:
@@ -121,7 +126,3 @@ def _read_metadata(elements: list[Element], url: str, findings: Findings) -> str
     findings.title = findings.title or findings.open_graph.get("title", "")
     findings.description = findings.description or findings.open_graph.get("description", "")
     return base_url
-
-
-def _is_in_drawing(element: Element) -> bool:
-    return any(ancestor.tag == "svg" for ancestor in element.ancestors())
