@@ -117,6 +117,8 @@ class Workers:
     ) -> dict[str, Any]:
         """The worker's reply. At the deadline, kills the worker and raises `TimeUp`."""
         job = _Job(request, body, deadline, runtime.signal())
+        if self._is_exiting:  # no worker will be started, so the job would wait out its deadline
+            raise OSError("the reader's workers have stopped, because Python is exiting")
         with self._changed:
             self._waiting.append(job)
             self._grow(demand=len(self._waiting))

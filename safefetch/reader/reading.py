@@ -75,9 +75,9 @@ async def _read(url: UrlLike, options: Mapping[str, Any], runtime: Runtime) -> D
         raise
     finally:
         await exchange.aclose()
+    cut = f"Only the first {budget.caps.budget_bytes} bytes were fetched."
+    notes = [cut] if exchange.truncated else []
     if "error" in reply:
-        raise Unreadable(f"Cannot read {final.shown}: {reply['error']}.")
-    if exchange.truncated:
-        note = f"Only the first {budget.caps.budget_bytes} bytes were fetched."
-        reply["document"]["notes"].append(note)
+        raise Unreadable(" ".join([f"Cannot read {final.shown}: {reply['error']}.", *notes]))
+    reply["document"]["notes"] += notes
     return Document._from_conversion(final.href, reply["document"])

@@ -84,6 +84,12 @@ def test_the_fetch_options_apply(origins):
     assert origin.requests[-1].headers["accept-language"] == "de"
 
 
+def test_a_pdf_that_truncation_broke_says_so(origins):
+    url = origins.start().serve(typed(pdf(shown("Whole")), "application/pdf"))
+    with pytest.raises(Unreadable, match="Only the first 300 bytes"):
+        read(url, **origins.settings(budget_bytes=300, truncate=True))
+
+
 def test_a_wrong_option_is_named(origins):
     url = origins.start().url
     with pytest.raises(TypeError, match="budget_second"):
@@ -163,6 +169,12 @@ def test_a_worker_that_crashes_fails_its_own_read_only(origins, workers):
 def test_a_worker_that_cannot_start_is_a_clear_error(origins, workers, monkeypatch):
     monkeypatch.setattr(pool, "_BOOTSTRAP", "pass")
     with pytest.raises(OSError, match="did not start"):
+        read(origins.start().url, **origins.settings())
+
+
+def test_a_read_during_exit_fails_at_once(origins, workers):
+    workers.kill()
+    with pytest.raises(OSError, match="exiting"):
         read(origins.start().url, **origins.settings())
 
 
