@@ -11,6 +11,7 @@ from contextlib import suppress
 from safefetch.net.stream import READ_SIZE
 from safefetch.proxy.poller import READ, WRITE, Poller
 
+_SIP_SIZE = 4096
 _RESET_ON_CLOSE = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
@@ -25,6 +26,7 @@ class Channel(ABC):
         self.has_ended = False  # the peer will send no more
         self.is_broken = False  # the peer will take no more
         self.is_closed = False
+        self.sips = False  # reads little in each turn, so that costly input delays nobody else
         self.move_in_bulk: Callable[[], int] | None = None  # in place of reads, until it gives 0
         self._poller = poller
         self._is_done_writing = False
@@ -52,7 +54,7 @@ class Channel(ABC):
                 return
             self.move_in_bulk = None
         try:
-            data = self.socket.recv(READ_SIZE)
+            data = self.socket.recv(_SIP_SIZE if self.sips else READ_SIZE)
         except BlockingIOError:
             return
         except OSError:

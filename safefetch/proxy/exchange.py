@@ -36,6 +36,7 @@ class Exchange(Relay):
     def send_body(self, data: bytes, is_last: bool) -> None:
         assert self.origin is not None
         if self.request.fields.length is None:
+            self.connection.sips = self.connection.requests.has_tiny_chunks
             data = as_chunk(data) + LAST_CHUNK if is_last else as_chunk(data)
         self.origin.write(data)
 
@@ -59,6 +60,8 @@ class Exchange(Relay):
             why = f"Rejected the response from {self.url.shown}: {error}."
             connection.fail(Fault(502, "http_protocol_error", why))
             return
+        if self._response.is_chunked and self.origin is not None:
+            self.origin.sips = parser.has_tiny_chunks
         if self._is_chunking:
             body = as_chunk(body) if parser.in_body else as_chunk(body) + LAST_CHUNK
         connection.write(head + body)

@@ -21,6 +21,7 @@ from safefetch.rules.forwarding import (
 
 _UNTIL_CLOSE = 1 << 62
 _MAX_LINE_BYTES = 16 * 1024
+_MANY_CHUNKS = 128
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 _BARE_LF = re.compile(rb"\n(?<!\r\n)")
 _START_OF_REQUEST = re.compile(WORD + rb"|\Z")
@@ -34,6 +35,7 @@ class _Parser:
     def __init__(self, max_head_bytes: int) -> None:
         self.buffer = b""
         self.in_body = False
+        self.has_tiny_chunks = False  # in the body last taken; they are slow to take
         self._max_head_bytes = max_head_bytes
         self._searched = 0  # so that a head sent a byte at a time is not searched over and over
         self._left = 0  # of the body, or of the chunk
@@ -65,6 +67,7 @@ class _Parser:
             else:
                 break
         self.buffer = data[at:]
+        self.has_tiny_chunks = self.in_body and len(pieces) > _MANY_CHUNKS
         return b"".join(pieces)
 
     def _read_line(self, line: bytes) -> None:

@@ -20,6 +20,7 @@ CHUNKED = b"\r\nTransfer-Encoding: chunked"
 LAST_CHUNK = b"0\r\n\r\n"
 WORD = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]"
 
+_MAX_LINES = 1000
 _MAX_AUTHORITY_BYTES = 300
 _MAX_TOKEN_BYTES = 128
 _TOKEN = TOKEN_HEADER.lower()
@@ -120,6 +121,8 @@ def read_response(head: bytes, method: bytes) -> Response:
     try:
         head, read, keeps_alive = _sort_fields(status_line, lines, _response_role, is_http11)
     except BadMessage:
+        if len(lines) > _MAX_LINES:
+            raise
         lines = _mended(head)
         head, read, keeps_alive = _sort_fields(status_line, lines, _response_role, is_http11)
     length, is_chunked = None, b"transfer-encoding" in read
@@ -195,6 +198,8 @@ def _sort_fields(
     first_line: bytes, lines: list[bytes], role_of: Callable[[bytes], bytes], is_http11: bool
 ) -> tuple[bytes, dict[bytes, bytes], bool]:
     """The lines to pass on, the values meant for this hop, and whether it stays open."""
+    if len(lines) > _MAX_LINES:
+        raise BadMessage(f"its head has more than {_MAX_LINES} lines", 431)
     kept = [first_line]
     read: dict[bytes, bytes] = {}
     for line in lines[1:]:

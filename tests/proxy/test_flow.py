@@ -75,6 +75,13 @@ def test_large_bodies_arrive_whole(proxy, site):
     assert sock.ask(url, CHUNKED, method="PUT", body=chunk(body) + chunk(b"")).body == body
 
 
+def test_tiny_chunks_arrive_whole(proxy, site):
+    body = chunk(b"a") * 50_000 + chunk(b"")
+    url = site.serve(head(CHUNKED) + body)
+    assert proxy.ask(url, CHUNKED, method="PUT", body=body).body == b"a" * 50_000
+    assert site.requests[0].body == b"a" * 50_000
+
+
 def test_bytes_sent_with_the_connect_are_passed_on(proxy, site, raw):
     sock = proxy.connect()
     connect = request(f"{raw.name}:{raw.port}", method="CONNECT")

@@ -127,10 +127,11 @@ def test_what_follows_a_response_is_never_the_next_answer(proxy, site, method, r
         head("A: \0"),
         head("no colon"),
         head("A: " + "x" * 300_000),
+        head(*["A: 1"] * 1000),
         head(status=100) * 100,
         head(CHUNKED) + b"zz\r\n",
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_malformed_response_is_a_502(proxy, site, response):
     assert proxy.ask(site.serve(response)).fault == (502, "http_protocol_error")
