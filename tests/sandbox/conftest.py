@@ -19,9 +19,9 @@ def why_unavailable():
 
 @pytest.fixture
 def can_sandbox():
-    """Skip with the reason. Where the sandbox is required, as in CI, fail with it."""
+    """Skip with the reason. In CI, which must skip none of this, fail with it."""
     if reason := why_unavailable():
-        (pytest.fail if os.environ.get("SAFEFETCH_REQUIRE_SANDBOX") else pytest.skip)(reason)
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 @pytest.fixture
