@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import httpx
 
 from safefetch import errors
+from safefetch.fetch.charsets import WebCharsets
 from safefetch.fetch.response import AsyncBody, SyncBody
 from safefetch.transport.base import (
     AsyncTransport,
     Family,
     GuardedClient,
     SyncTransport,
-    WebCharsets,
 )
 
 with errors.needs_extra("httpx2"):
@@ -48,8 +48,8 @@ def _translated(error: httpx.RequestError) -> Exception:
     return errors.failure(kind, str(error), permanent=getattr(error, "permanent", False))
 
 
-class Response(WebCharsets, httpx2.Response):
-    pass
+class Response(WebCharsets, httpx2.Response):  # type: ignore[misc]
+    _decoding_error = httpx2.DecodingError
 
 
 class _SyncBody(SyncBody, httpx2.SyncByteStream):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from tests.support.interfaces import FETCHES, TRANSPORTS, Interface
-from tests.support.origin import Origins
+from tests.support.origin import Origins, authority
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -77,3 +77,9 @@ def fetch(request, origins):
 def follow(request, origins):
     """Each interface that reads URLs and follows redirects itself."""
     return Interface(request.param, origins)
+
+
+@pytest.fixture
+def ca_file(tmp_path):
+    authority().cert_pem.write_to_path(path := tmp_path / "ca.pem")
+    return path

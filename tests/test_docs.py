@@ -1,5 +1,6 @@
 """Runs every Python example in the manual, with each host it names played by a local server."""
 
+import os
 import re
 import runpy
 import socket
@@ -70,7 +71,7 @@ def test_python_examples(small_internet, tmp_path, code):
     try:
         names = runpy.run_path(str(script), run_name="__main__")
     except SandboxUnavailable as error:
-        pytest.skip(str(error))
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
     for name, function in names.items():
         if name.startswith("test_"):
             function()

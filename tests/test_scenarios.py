@@ -41,6 +41,7 @@ ORDINARY = {
     "plain": ([reply(TEXT)], TEXT),
     "chunked": ([head(CHUNKED), chunk(BODY), chunk(TEXT), chunk(b"")], BODY + TEXT),
     "tiny chunks": ([head(CHUNKED) + chunk(b"x") * 2000 + chunk(b"")], b"x" * 2000),
+    "a body of blanks": ([head(CHUNKED) + chunk(b" " * 9000) + chunk(b"")], b" " * 9000),
     "trailers": ([head(CHUNKED), chunk(BODY), b"0\r\nX-Sum: 1\r\n\r\n"], BODY),
     "close-delimited": ([head(CLOSE), TEXT], TEXT),
     "gzip": (encoded("gzip", PACKED), TEXT),
@@ -75,6 +76,10 @@ OVER_BUDGET = {
     "flood of 1xx": ([Repeat(head(f"X: {'x' * 1000}", status=100) * 50)], "too_much_framing"),
     "chunk extensions": (
         [head(CHUNKED), Repeat(b"1;" + b"x" * 10_000 + b"\r\nx\r\n")],
+        "too_much_framing",
+    ),
+    "a header that is slow to reject": (
+        [OK + b"X:" + b" " * 60_000 + b"\0\r\n\r\n"],
         "too_much_framing",
     ),
     "endless trailers": (
@@ -187,10 +192,10 @@ def test_a_certificate_for_another_name_is_rejected(fetch, origins, www):
     ("label", "ascii_label"),
     [("bücher", "xn--bcher-kva"), ("☕", "xn--53h"), ("my_site", "my_site")],
 )
-def test_unusual_hosts(follow, origins, label, ascii_label):
-    origin = origins.start(ascii_label, tls=label != "my_site")
+def test_unusual_hosts(follow, origins, ca_file, label, ascii_label):
+    origin = origins.start(ascii_label, tls=True)
     script = redirect("/end", "Set-Cookie: a=1")
-    response = follow(origin.serve(script).replace(ascii_label, label))
+    response = follow(origin.serve(script).replace(ascii_label, label), verify=ca_file)
     assert response.content == BODY
     assert response.url.raw_host.decode() == origin.name
     assert response.url.host.endswith(".site.test")
@@ -386,6 +391,15 @@ def test_proxy_variables_are_never_used(fetch, origins, www, monkeypatch):
 def test_the_server_cannot_pick_a_python_codec(fetch, www, charset):
     url = www.serve(reply(b"+AGE-\\ud800", f"Content-Type: text/plain; charset={charset}"))
     assert fetch(url).text == "+AGE-\\ud800"
+
+
+def test_text_that_pythons_decoder_cannot_take(fetch, www):
+    response = fetch(
+        www.serve(reply(b"\x1b$" + b"(" * 12, "Content-Type: a/b; charset=iso-2022-jp"))
+    )
+    assert response.text.endswith("((")
+    with pytest.raises(fetch.family.DecodingError):
+        list(response.iter_lines())
 
 
 def test_each_decision_is_reported_once(fetch, origins, www):

@@ -40,8 +40,8 @@ def with_policy_flags(policy: Policy, args: argparse.Namespace) -> Policy:
     changes: dict[str, Any] = {}
     for field in _POLICY_FLAGS:
         if given := getattr(args, field):
-            # Both schemes are allowed to begin with, so that flag can only narrow.
-            kept = () if field == "allow_schemes" else getattr(policy, field) or ()
+            current = getattr(policy, field)
+            kept = () if current == getattr(Policy, field) else current  # a default is not a list
             changes[field] = [*kept, *given]
     return dataclasses.replace(policy, **changes) if changes else policy
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import httpx
 
@@ -22,7 +22,7 @@ DEFAULT_CONCURRENCY = 20
 DEFAULT_PER_HOST = 6
 # How many URLs to read ahead, for each unit of concurrency, in search of a host with room.
 _LOOKAHEAD = 4
-_END: Any = object()
+_NONE_YET: Any = object()
 
 
 class FetchResult(NamedTuple):
@@ -41,6 +41,60 @@ class _Job:
         self.outcome: Response | BaseException | None = None
 
 
+class _Pulled:
+    """A plain iterable, read in the caller's own thread."""
+
+    def __init__(self, urls: Iterable[UrlLike]) -> None:
+        self._urls = iter(urls)
+        self.has_ended = False
+
+    def take(self, runtime: Runtime) -> UrlLike:
+        url = _NONE_YET if self.has_ended else next(self._urls, _NONE_YET)
+        self.has_ended = url is _NONE_YET
+        return url
+
+    def cancel(self) -> None:
+        pass
+
+
+class _Fed:
+    """An async iterable, read by a task of its own: its next URL may depend on a result."""
+
+    def __init__(self, urls: AsyncIterable[UrlLike], wake: Callable[[], None]) -> None:
+        self._urls, self._wake = urls, wake
+        self._offer: tuple[UrlLike, Signal] | None = None
+        self._error: Exception | None = None
+        self._cancel: Callable[[], object] | None = None
+        self.has_ended = False
+
+    def take(self, runtime: Runtime) -> UrlLike:
+        if self._cancel is None:
+            self._cancel = runtime.spawn(partial(self._feed, runtime))
+        if self._error is not None:
+            raise self._error
+        offer, self._offer = self._offer, None
+        if offer is None:
+            return cast(UrlLike, _NONE_YET)
+        offer[1].set()
+        return offer[0]
+
+    def cancel(self) -> None:
+        if self._cancel is not None:
+            self._cancel()
+
+    async def _feed(self, runtime: Runtime) -> None:
+        try:
+            async for url in self._urls:
+                self._offer = (url, taken := runtime.signal())
+                self._wake()
+                await taken.wait(inf)
+        except Exception as error:
+            self._error = error
+        finally:
+            self.has_ended = True
+            self._wake()
+
+
 class Batch:
     """Starts fetches only while results are being taken, so nothing piles up."""
 
@@ -55,7 +109,7 @@ class Batch:
             raise TypeError("fetch_all takes a collection of URLs, not one URL")
         if concurrency < 1 or (per_host is not None and per_host < 1):
             raise ValueError("concurrency and per_host must be 1 or more")
-        self._source: Any = iter(urls) if isinstance(urls, Iterable) else aiter(urls)
+        self._source = _Pulled(urls) if isinstance(urls, Iterable) else _Fed(urls, self._wake)
         self._fetch = fetch
         self._concurrency, self._per_host = concurrency, per_host or concurrency
         self._cancellers: dict[_Job, Callable[[], object]] = {}
@@ -65,13 +119,25 @@ class Batch:
         # Only these are touched from the fetches' own threads.
         self._finished: deque[_Job] = deque()
         self._waiter: Signal | None = None
+        self._is_stirred = False
         self._lock = threading.Lock()
 
     async def next(self, runtime: Runtime) -> FetchResult | None:
-        await self._fill(runtime)
-        if not self._cancellers:
-            return None
-        job = await self._next_finished(runtime)
+        while True:
+            self._is_stirred = False
+            self._fill(runtime)
+            if self._finished:
+                return self._collect(self._finished.popleft(), runtime)
+            if self._source.has_ended and not self._cancellers:
+                return None
+            signal = runtime.signal()
+            with self._lock:
+                if self._is_stirred:
+                    continue
+                self._waiter = signal
+            await signal.wait(inf)
+
+    def _collect(self, job: _Job, runtime: Runtime) -> FetchResult:
         del self._cancellers[job]
         self._running_by_host[job.host] -= 1
         if held := self._held_by_host.get(job.host):
@@ -87,20 +153,17 @@ class Batch:
         raise job.outcome or RuntimeError("a fetch was cancelled from outside its batch")
 
     def cancel(self) -> None:
+        self._source.cancel()
         for cancel in self._cancellers.values():
             cancel()
 
-    async def _fill(self, runtime: Runtime) -> None:
+    def _fill(self, runtime: Runtime) -> None:
         while (
-            self._source is not None
-            and len(self._cancellers) < self._concurrency
+            len(self._cancellers) < self._concurrency
             and self._held < _LOOKAHEAD * self._concurrency
+            and (url := self._source.take(runtime)) is not _NONE_YET
         ):
-            source = self._source
-            url = next(source, _END) if hasattr(source, "__next__") else await anext(source, _END)
-            if url is _END:
-                self._source = None
-            elif self._running_by_host[(job := _Job(url)).host] < self._per_host:
+            if self._running_by_host[(job := _Job(url)).host] < self._per_host:
                 self._start(job, runtime)
             else:
                 self._held_by_host.setdefault(job.host, deque()).append(job)
@@ -116,18 +179,11 @@ class Batch:
         except Exception as error:
             job.outcome = error
         finally:
-            with self._lock:
-                self._finished.append(job)
-                waiter, self._waiter = self._waiter, None
-            if waiter is not None:
-                waiter.set()
+            self._finished.append(job)
+            self._wake()
 
-    async def _next_finished(self, runtime: Runtime) -> _Job:
-        while not self._finished:
-            signal = runtime.signal()
-            with self._lock:
-                if self._finished:
-                    break
-                self._waiter = signal
-            await signal.wait(inf)
-        return self._finished.popleft()
+    def _wake(self) -> None:
+        with self._lock:
+            waiter, self._waiter, self._is_stirred = self._waiter, None, True
+        if waiter is not None:
+            waiter.set()

@@ -23,7 +23,7 @@ from safefetch.fetch.options import (
     UrlLike,
     check_names,
 )
-from safefetch.fetch.response import AsyncBody, Response, SyncBody
+from safefetch.fetch.response import AsyncBody, Response, SyncBody, streaming
 from safefetch.fetch.session import Options, Session
 from safefetch.net.pool import Pool
 from safefetch.net.runtime import BLOCKING, Runtime, current_async_runtime, run_blocking
@@ -82,10 +82,11 @@ class Fetcher(_BaseFetcher):
         """The response with its body unread. The budgets keep running while it is read."""
         response, exchange = run_blocking(self._session.open(url, options, BLOCKING))
         response.stream = SyncBody(exchange)
-        try:
-            yield response
-        finally:
-            response.close()
+        with streaming(response):
+            try:
+                yield response
+            finally:
+                response.close()
 
     def download(
         self,
@@ -133,10 +134,11 @@ class AsyncFetcher(_BaseFetcher):
     ) -> AsyncIterator[Response]:
         response, exchange = await self._session.open(url, options, current_async_runtime())
         response.stream = AsyncBody(exchange)
-        try:
-            yield response
-        finally:
-            await response.aclose()
+        with streaming(response):
+            try:
+                yield response
+            finally:
+                await response.aclose()
 
     async def download(
         self,

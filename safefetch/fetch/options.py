@@ -9,7 +9,7 @@ import httpx
 
 from safefetch.net.resolver import Resolver
 from safefetch.net.route import Route
-from safefetch.net.tls import Verify
+from safefetch.net.trust import Verify
 from safefetch.net.upstream import ProxySetting
 from safefetch.rules.budget import Caps
 from safefetch.rules.content_types import parse_content_types

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from time import monotonic
 from typing import Any
 
 import httpx
 
+from safefetch.fetch.charsets import WebCharsets
 from safefetch.net.exchange import Exchange
 from safefetch.net.runtime import run_blocking
 from safefetch.rules.chain import Request
-from safefetch.rules.text import declared_encoding, decode_text
+from safefetch.rules.text import decode_text
 
 _CONSUMED = httpx.ByteStream(b"")
 
@@ -73,7 +75,7 @@ def as_httpx_request(request: Request) -> httpx.Request:
     return built
 
 
-class Response(httpx.Response):
+class Response(WebCharsets, httpx.Response):
     """An `httpx.Response` that also says how it was fetched."""
 
     address: str | None
@@ -111,10 +113,6 @@ class Response(httpx.Response):
     @request.setter
     def request(self, value: httpx.Request) -> None:
         self._request = value
-
-    @property
-    def charset_encoding(self) -> str | None:
-        return declared_encoding(self.headers.get("Content-Type"))
 
     @property
     def encoding(self) -> str | None:
@@ -159,6 +157,16 @@ def settle(response: Response, content: bytes | None) -> Response:
         response._content = content
         response._num_bytes_downloaded = len(content)
     return response
+
+
+@contextmanager
+def streaming(response: Response) -> Iterator[None]:
+    """For as long as the body is being read by someone else."""
+    response.request = response.request  # built now: httpx puts it on the errors of a read
+    try:
+        yield
+    finally:
+        settle(response, None)
 
 
 def status_error(message: str, response: httpx.Response) -> httpx.HTTPStatusError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from typing import Any, cast
 
@@ -13,7 +13,7 @@ import httpx
 from safefetch.errors import failure
 from safefetch.net.backend import AsyncGuardedBackend, GuardedBackend
 from safefetch.net.route import Route
-from safefetch.net.runtime import Runtime
+from safefetch.net.runtime import Runtime, TimeUp
 from safefetch.net.wire import Wire
 from safefetch.rules.chain import Request
 from safefetch.rules.text import printable
@@ -43,7 +43,8 @@ class Connection:
     async def send(
         self, request: Request, target: str, extensions: Mapping[str, Any]
     ) -> httpcore.Response:
-        origin = self._origin
+        origin, body = self._origin, request.body
+        is_awaited = self._is_async and not isinstance(body, bytes)
         url = httpcore.URL(
             scheme=origin.scheme, host=origin.host, port=origin.port, target=target.encode()
         )
@@ -51,7 +52,7 @@ class Connection:
             request.method.encode(),
             url,
             headers=request.headers,
-            content=request.body,
+            content=self._on_time(body) if is_awaited else body,
             extensions=dict(extensions),
         )
         try:
@@ -76,7 +77,7 @@ class Connection:
         if chunk is None:
             self._has_read_body = True
         else:
-            self.wire.count_body(len(chunk))
+            self.wire.body_bytes += len(chunk)
         return chunk
 
     async def end_response(self) -> bool:
@@ -90,7 +91,10 @@ class Connection:
         else:
             self._body.close()
         self._body = self._chunks = None  # an idle connection must not keep a request's body alive
-        return bool(self._core.is_idle()) and self.wire.ended_cleanly
+        # Bytes that came after the response would be taken for the next one.
+        return bool(self._core.is_idle()) and self.wire.framing.is_exactly_one_response(
+            self.wire.body_bytes
+        )
 
     def is_stale(self) -> bool:
         """An idle connection with anything to read has been closed, or has spoken out of turn."""
@@ -98,6 +102,17 @@ class Connection:
 
     def close(self) -> None:
         self.wire.close()
+
+    async def _on_time(self, body: Any) -> AsyncIterator[bytes]:
+        """An upload may itself be waiting on a server."""
+        pieces, wire = aiter(body), self.wire
+        try:
+            while (
+                piece := await wire.runtime.finish(anext(pieces, None), wire.budget.until())
+            ) is not None:
+                yield piece
+        except TimeUp:
+            raise wire.budget.out_of_time() from None
 
     async def _discard_body(self) -> bool:
         """Running httpcore's generators to their end, or into an error, leaves none suspended."""

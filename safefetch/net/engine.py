@@ -86,7 +86,7 @@ class Engine:
         except (httpx.RemoteProtocolError, httpx.ReadError):
             request = hop.request
             can_repeat = request.method in _IDEMPOTENT_METHODS and isinstance(request.body, bytes)
-            if connection.wire.received or not can_repeat:
+            if connection.wire.framing.received or not can_repeat:
                 raise
         connection.close()
         return None

@@ -10,7 +10,7 @@ import weakref
 from collections import OrderedDict, deque
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import httpx
 
@@ -36,13 +36,13 @@ class Pool:
         self.is_closed = False
         # Oldest first, each with its origin and the time at which it expires.
         self._idle: OrderedDict[Connection, tuple[object, float]] = OrderedDict()
+        self._by_origin: dict[object, deque[Connection]] = {}
         self._start_afresh()
-        weakref.finalize(self, _close_all, self._idle)
+        weakref.finalize(self, _close_all, self._idle, self._by_origin)
         _pools.add(self)
 
     def _start_afresh(self) -> None:
-        _close_all(self._idle)
-        self._by_origin: dict[object, deque[Connection]] = {}
+        _close_all(self._idle, self._by_origin)
         self._busy = 0
         self._waiters: OrderedDict[Signal, None] = OrderedDict()
         # Re-entrant, since the collector may free an abandoned response's slot at any moment.
@@ -56,6 +56,9 @@ class Pool:
                 return self._lock
             signal = runtime.signal()
             self._waiters[signal] = None
+            if self._busy < self._max_open:  # making the signal set off the collector
+                self._busy += 1
+                self.free_slot(self._lock)
         try:
             await signal.wait(until)
         except BaseException:
@@ -140,7 +143,8 @@ def _or_infinite(limit: float | None) -> float:
     return inf if limit is None else limit
 
 
-def _close_all(idle: OrderedDict[Connection, tuple[object, float]]) -> None:
+def _close_all(idle: dict[Connection, Any], by_origin: dict[object, Any]) -> None:
+    by_origin.clear()
     while idle:
         idle.popitem()[0].close()
 

@@ -48,7 +48,7 @@ class _Lookup:
     def __init__(self, resolver: Resolver, host: str) -> None:
         self.resolver, self.host = resolver, host
         self.key = (id(resolver), host)
-        self.site = (id(resolver), *host.rsplit(".", 2)[-2:])
+        self.site = tuple(host.rsplit(".", 2)[-2:])
         self.context = copy_context()
         self.asked_at = monotonic()
         self.waiters: set[Signal] = set()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ssl
-from functools import cached_property
 from time import monotonic
 
 import httpx
@@ -15,7 +14,8 @@ from safefetch.net.own_addresses import is_own
 from safefetch.net.resolver import Resolver, resolve, system_resolver
 from safefetch.net.runtime import NeedsEventLoop, Runtime, TimeUp
 from safefetch.net.stream import SocketStream, Stream
-from safefetch.net.tls import Certificate, TlsStream, Verify, context_for
+from safefetch.net.tls import TlsStream
+from safefetch.net.trust import Certificate, Verify, context_for
 from safefetch.net.upstream import (
     ProxySetting,
     Upstream,
@@ -57,13 +57,16 @@ class Route:
         self.resolver = system_resolver if resolver is None else resolver
         self.upstream = parse_upstream(proxy, proxy_resolves)
         self._trust = (verify, cert)
+        self._ssl_context: ssl.SSLContext | None = None
         self._socket_settings = (local_address, tuple(socket_options or ()))
 
-    @cached_property
+    @property  # not cached_property, whose lock a forked child can inherit held
     def ssl_context(self) -> ssl.SSLContext:
-        return context_for(*self._trust)
+        if self._ssl_context is None:
+            self._ssl_context = context_for(*self._trust)
+        return self._ssl_context
 
-    @cached_property
+    @property
     def identity(self) -> object:
         """Equal for two routes only if each may use the other's connections."""
         resolver: object = self.resolver
@@ -89,7 +92,14 @@ class Route:
             if url.is_localhost:  # the one name whose addresses are known without DNS
                 check_addresses(self.policy, url, system_resolver(url.name), is_own)
             return Judged(())
-        answers = await self._resolve(self.resolver, url, runtime, budget, until)
+        try:
+            answers = await _answers(self.resolver, url, runtime, until)
+        except TimeUp:
+            hint = self._lookup_hint()
+            raise timeout_error(httpx.ConnectTimeout, "looking up", budget, until, hint) from None
+        except _NoAnswer as error:
+            message = f"Found no address for {url.shown}.{self._lookup_hint()}"
+            raise failure(httpx.ConnectError, message) from error.__cause__
         return check_addresses(self.policy, url, answers, is_own)
 
     async def open(
@@ -110,12 +120,8 @@ class Route:
         assert self.upstream is not None
         url, stream = self.upstream.url, None
         resolver = system_resolver if url.is_localhost else self.resolver
-        answers = (
-            [url.name]
-            if url.address
-            else await self._resolve(resolver, url, runtime, budget, until)
-        )
         try:
+            answers = [url.name] if url.address else await _answers(resolver, url, runtime, until)
             # The operator chose the proxy, so its address may be private.
             addresses = Judged(tuple(map(parse_address, answers)))
             sock, _ = await connect(addresses, url.port, runtime, until, *self._socket_settings)
@@ -130,6 +136,8 @@ class Route:
                 stream.close()
             if isinstance(error, OSError | TimeUp):
                 raise _unreachable("the proxy", error, budget, until) from error
+            if isinstance(error, _NoAnswer | ValueError):
+                raise failure(httpx.ConnectError, "Found no address for the proxy.") from error
             raise
 
     async def _open_tunnel(
@@ -166,29 +174,26 @@ class Route:
             if status < 500 or not untried:
                 raise proxy_error(url, status, headers, None if url.address else address)
 
-    async def _resolve(
-        self, resolver: Resolver, url: Url, runtime: Runtime, budget: Budget, until: float
-    ) -> list[str]:
-        cause: Exception | None = None
-        try:
-            if answers := await resolve(resolver, url.name, runtime, until):
-                return answers
-        except TimeUp:
-            hint = self._lookup_hint()
-            raise timeout_error(httpx.ConnectTimeout, "looking up", budget, until, hint) from None
-        except NeedsEventLoop:
-            raise
-        except Exception as error:  # a caller's resolver may fail in any way
-            cause = error
-        message = f"Found no address for {url.shown}.{self._lookup_hint()}"
-        raise failure(httpx.ConnectError, message) from cause
-
     def _lookup_hint(self) -> str:
         if self.upstream is None:
             return unused_proxy_hint()
-        if self.upstream.resolves:
-            return ""
         return " If only the proxy has DNS, and it enforces your policy, pass proxy_resolves=True."
+
+
+class _NoAnswer(Exception):
+    pass
+
+
+async def _answers(resolver: Resolver, url: Url, runtime: Runtime, until: float) -> list[str]:
+    try:
+        answers = await resolve(resolver, url.name, runtime, until)
+    except (TimeUp, NeedsEventLoop):
+        raise
+    except Exception as error:  # a caller's resolver may fail in any way
+        raise _NoAnswer from error
+    if not answers:
+        raise _NoAnswer
+    return answers
 
 
 def _unreachable(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 import socket
 import threading
 from abc import ABC, abstractmethod
@@ -55,7 +56,7 @@ class SocketStream(Stream):
     def __init__(self, sock: socket.socket, runtime: Runtime) -> None:
         self.socket = sock
         self._runtime = runtime
-        self._is_waiting = False
+        self._waiting_process: int | None = None
         self._is_closed = False
         self._just_wrote = False
         self._reads_since_wait = 0
@@ -97,7 +98,7 @@ class SocketStream(Stream):
 
     def close(self) -> None:
         self._is_closed = True
-        if not self._is_waiting:
+        if self._waiting_process != os.getpid():  # a forked child inherits the mark, not the waiter
             self.socket.close()
             return
         # Closing under a waiter would free the descriptor for reuse. Wake it, and it closes.
@@ -105,12 +106,12 @@ class SocketStream(Stream):
             self.socket.shutdown(socket.SHUT_RDWR)
 
     async def _wait(self, writing: bool, until: float) -> None:
-        self._is_waiting, self._reads_since_wait = True, 0
+        self._waiting_process, self._reads_since_wait = os.getpid(), 0
         try:
             if not self._is_closed:
                 await self._runtime.wait((self.socket,), writing, until)
         finally:
-            self._is_waiting = False
+            self._waiting_process = None
             if self._is_closed:
                 self.socket.close()
         if self._is_closed:

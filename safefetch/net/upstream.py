@@ -10,8 +10,8 @@ import httpx
 
 from safefetch.errors import PASSING_STATUSES, Blocked, failure
 from safefetch.net.stream import Stream
-from safefetch.rules.budget import MAX_FRAMING_BYTES
 from safefetch.rules.chain import basic_credentials
+from safefetch.rules.framing import Framing, TooMuchFraming
 from safefetch.rules.headers import RawHeaders
 from safefetch.rules.proxy_status import TOKEN_HEADER, ProxyStatus
 from safefetch.rules.text import printable
@@ -73,15 +73,15 @@ async def request_tunnel(
     headers = [(b"Host", authority.encode()), *upstream.headers]
     request = h11.Request(method="CONNECT", target=authority, headers=headers)
     await stream.write(parser.send(request), until)
-    received = 0
+    framing = Framing()
     try:
         while not isinstance(event := parser.next_event(), h11.Response):
             if event is h11.NEED_DATA:
-                received += len(data := await stream.read(until))
-                if not data or received > MAX_FRAMING_BYTES:
+                if not (data := await stream.read(until)):
                     raise ConnectionError("it gave no reply to CONNECT")
+                framing.feed(data)
                 parser.receive_data(data)
-    except h11.ProtocolError:
+    except (h11.ProtocolError, TooMuchFraming):
         raise ConnectionError("its reply to CONNECT is not HTTP") from None
     if event.status_code < 300 and parser.trailing_data[0]:
         raise ConnectionError("data came through the tunnel before any was sent")

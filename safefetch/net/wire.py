@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import ssl
 from collections.abc import Callable
 from typing import Any
@@ -15,16 +14,15 @@ from safefetch.net.route import Route
 from safefetch.net.runtime import Runtime, TimeUp
 from safefetch.net.stream import BULK_READ_SIZE, READ_SIZE, Stream
 from safefetch.net.tls import TlsStream
-from safefetch.rules.budget import FRAMING_PER_CHUNK, MAX_FRAMING_BYTES, Budget
+from safefetch.rules.budget import Budget
+from safefetch.rules.framing import Framing, TooMuchFraming
 from safefetch.rules.url import Url
 
-_BLANK_LINE = re.compile(rb"\n\r?\n")
+_WRITE_SLICE = 64 * 1024
+_WRITES_BETWEEN_CHECKPOINTS = 16
 
 
 class Wire:
-    """Bytes that follow a response would be taken for the next one, and httpcore does not say
-    whether its parser holds any. So the wire works that out: see `ended_cleanly`."""
-
     def __init__(self, route: Route, url: Url, runtime: Runtime) -> None:
         self.route, self.url, self.runtime = route, url, runtime
         self.stream: Stream | None = None
@@ -34,27 +32,11 @@ class Wire:
         """Bind the wire to a new request."""
         self.budget = budget
         self.may_wait = True
-        self.received = 0
+        self.framing = Framing()
+        self.body_bytes = 0  # counted by whoever reads the body
         self._on_allow = on_allow
-        self._body_bytes = self._body_chunks = self._head_bytes = 0
-        self._head_tail = self._held_back = b""
-        self._last_was_one_byte = False
         if self.stream is not None:
             on_allow(self.address)
-
-    def count_body(self, size: int) -> None:
-        self._body_bytes += size
-        self._body_chunks += 1
-
-    @property
-    def ended_cleanly(self) -> bool:
-        """Whether the finished response took up exactly the bytes that were received.
-
-        Either the sizes add up, or the parser had to ask for the very last byte.
-        """
-        return not self._held_back and (
-            self._last_was_one_byte or self.received == self._head_bytes + self._body_bytes
-        )
 
     async def connect(self, timeout: float | None) -> None:
         route, url, runtime, budget = self.route, self.url, self.runtime, self.budget
@@ -83,23 +65,34 @@ class Wire:
 
     async def read(self, timeout: float | None) -> memoryview:
         """The view is borrowed. httpcore copies it into its parser before anything else runs."""
-        if self._held_back:
-            data, self._held_back = memoryview(self._held_back), b""
-        else:
-            data = await self._receive(timeout)
-            # A chunked or bodiless response ends with a blank line; make the parser ask for it.
-            if len(data) > 1 and (b"\n" + data[-3:]).endswith((b"\n\r\n", b"\n\n")):
-                data, self._held_back = data[:-1], bytes(data[-1:])
-        self._last_was_one_byte = len(data) == 1
+        assert self.stream is not None
+        if not self.may_wait:
+            raise failure(httpx.ReadError, "The response was closed.")
+        until = self.budget.until(timeout)
+        try:
+            # Small until the body begins: the parser works through 1xx replies without a pause.
+            data = await self.stream.borrow(until, BULK_READ_SIZE if self.body_bytes else READ_SIZE)
+            self.framing.feed(data)
+        except TimeUp:
+            raise timeout_error(httpx.ReadTimeout, "reading from", self.budget, until) from None
+        except TooMuchFraming:
+            raise self.budget.out_of_framing() from None
+        except OSError as error:
+            what = f"Could not read from {self.url.shown}"
+            raise network_error(httpx.ReadError, what, error) from error
         return data
 
     async def write(self, data: bytes, timeout: float | None) -> None:
+        """`timeout` starts again for each slice, so it ends a stall but not a slow upload."""
         assert self.stream is not None
-        until = self.budget.until(timeout)
-        try:
-            await self.stream.write(data, until)
-        except TimeUp:
-            raise timeout_error(httpx.WriteTimeout, "writing to", self.budget, until) from None
+        for count, offset in enumerate(range(0, len(data), _WRITE_SLICE), 1):
+            if count % _WRITES_BETWEEN_CHECKPOINTS == 0:
+                await self.runtime.checkpoint()
+            until = self.budget.until(timeout)
+            try:
+                await self.stream.write(data[offset : offset + _WRITE_SLICE], until)
+            except TimeUp:
+                raise timeout_error(httpx.WriteTimeout, "writing to", self.budget, until) from None
 
     def close(self) -> None:
         if self.stream is not None:
@@ -120,34 +113,3 @@ class Wire:
             case "server_addr":
                 return self.stream.socket.getpeername()
         return None
-
-    async def _receive(self, timeout: float | None) -> memoryview:
-        assert self.stream is not None
-        if not self.may_wait:
-            raise failure(httpx.ReadError, "The response was closed.")
-        framing = self.received - self._body_bytes - self._body_chunks * FRAMING_PER_CHUNK
-        if framing > MAX_FRAMING_BYTES:
-            raise self.budget.out_of_framing()
-        until = self.budget.until(timeout)
-        try:
-            # Small until the body begins: the parser works through a read without a pause.
-            data = await self.stream.borrow(
-                until, BULK_READ_SIZE if self._body_bytes else READ_SIZE
-            )
-        except TimeUp:
-            raise timeout_error(httpx.ReadTimeout, "reading from", self.budget, until) from None
-        except OSError as error:
-            raise network_error(
-                httpx.ReadError, f"Could not read from {self.url.shown}", error
-            ) from error
-        if not self._head_bytes:
-            self._find_end_of_head(data)
-        self.received += len(data)
-        return data
-
-    def _find_end_of_head(self, data: memoryview) -> None:
-        searched = self._head_tail + data if self._head_tail else data
-        if blank_line := _BLANK_LINE.search(searched):
-            self._head_bytes = self.received - len(self._head_tail) + blank_line.end()
-        else:
-            self._head_tail = bytes(searched[-2:])

@@ -11,8 +11,6 @@ from safefetch.rules.url import Url
 
 # What one response may spend on headers, 1xx replies, chunk extensions and trailers.
 MAX_FRAMING_BYTES = 256 * 1024
-# Each piece of body pays for its own size line, or a long stream would use the bound up.
-FRAMING_PER_CHUNK = 32
 
 
 class Caps(NamedTuple):

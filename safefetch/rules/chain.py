@@ -42,8 +42,10 @@ class Hop(NamedTuple):
 
 def first_hop(request: Request, caps: Caps, *, send_credentials: bool) -> Hop:
     hop = Hop(request, Budget(caps, request.url), 1, False, ())
-    if request.url.userinfo and not send_credentials:
-        hop = hop._replace(stripped=("userinfo",))
+    if request.url.userinfo:  # it has become a header or it is dropped; nothing keeps it
+        hop.budget.url = url = request.url._replace(userinfo="")
+        stripped = () if send_credentials else ("userinfo",)
+        hop = hop._replace(request=request._replace(url=url), stripped=stripped)
     return _cleaned(hop, send_credentials, None)
 
 
@@ -103,13 +105,13 @@ def redirected(request: Request, status: int, headers: RawHeaders) -> Request:
 def with_cookies(hop: Hop, jar: ChainJar) -> Hop:
     """Add the cookies that the chain's servers set. They replace the caller's of the same name."""
     request = hop.request
-    if not (from_jar := jar.header_for(request.url)):
+    if not (from_jar := jar.pairs_for(request.url)):
         return hop
-    renewed = {pair.partition(b"=")[0] for pair in from_jar.split(b"; ")}
+    renewed = {pair.partition(b"=")[0] for pair in from_jar}
     pairs = map(bytes.strip, b";".join(values_of(request.headers, b"cookie")).split(b";"))
     own = [pair for pair in pairs if pair and pair.partition(b"=")[0] not in renewed]
     headers = [header for header in request.headers if header[0].lower() != b"cookie"]
-    headers.append((b"Cookie", b"; ".join([*own, from_jar]).strip()))
+    headers.append((b"Cookie", b"; ".join(own + from_jar)))
     return hop._replace(request=request._replace(headers=headers))
 
 

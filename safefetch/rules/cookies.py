@@ -1,15 +1,17 @@
-"""Cookies that servers set. They, unlike the caller's, may follow a chain to another origin."""
+"""Cookies that servers set (RFC 6265). They, unlike the caller's, may follow a chain elsewhere.
+
+http.cookiejar is not used: a server can make it slow, and one bad cookie makes it drop the rest.
+"""
 
 from __future__ import annotations
 
 import re
 from collections import OrderedDict
+from collections.abc import Iterator
 from contextlib import suppress
-from email.message import Message
-from http.cookiejar import CookieJar, DefaultCookiePolicy
-from types import SimpleNamespace
-from typing import Any
-from urllib.request import Request
+from email.utils import mktime_tz, parsedate_tz
+from time import time
+from typing import NamedTuple
 
 from safefetch.rules.url import Url
 
@@ -18,36 +20,39 @@ _MAX_PER_RESPONSE = 50
 _MAX_COOKIE_BYTES = 4096
 _MAX_REMEMBERED = 3000
 
-_DOMAIN_ATTRIBUTE = re.compile(rb";\s*domain\s*=\s*\.?([^;\s]*)", re.IGNORECASE)
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_MAX_AGE = re.compile(rb"-?\d+")
 
 
-def _acceptable(set_cookies: list[bytes]) -> list[bytes]:
-    return [
-        value
-        for value in set_cookies[:_MAX_PER_RESPONSE]
-        if len(value) <= _MAX_COOKIE_BYTES and not _CONTROL.search(value)
-    ]
+class _Cookie(NamedTuple):
+    pair: bytes
+    scope: bytes  # a host, or a domain with a dot before it
+    path: bytes
+    is_secure: bool
+    has_expired: bool
 
 
 class ChainJar:
     """The cookies of one chain, for the interfaces that have no client's jar."""
 
     def __init__(self) -> None:
-        host_only = DefaultCookiePolicy.DomainStrictNonDomain
-        self._jar = CookieJar(DefaultCookiePolicy(strict_ns_domain=host_only))
+        self._cookies: dict[tuple[bytes, bytes, bytes], _Cookie] = {}
 
     def store(self, url: Url, set_cookies: list[bytes]) -> None:
-        message = Message()
-        for value in _acceptable(set_cookies):
-            message["Set-Cookie"] = value.decode("latin-1")
-        response: Any = SimpleNamespace(info=lambda: message)
-        self._jar.extract_cookies(response, Request(url.href))
+        for cookie in _read(url, set_cookies):
+            name = cookie.pair.partition(b"=")[0]
+            self._cookies[name, cookie.scope.lstrip(b"."), cookie.path] = cookie
 
-    def header_for(self, url: Url) -> bytes:
-        request = Request(url.href)
-        self._jar.add_cookie_header(request)
-        return request.get_header("Cookie", "").encode("latin-1")
+    def pairs_for(self, url: Url) -> list[bytes]:
+        scopes, path = _scopes(url), _path(url) + b"/"
+        return [
+            cookie.pair
+            for cookie in sorted(self._cookies.values(), key=lambda cookie: -len(cookie.path))
+            if cookie.scope in scopes
+            and path.startswith(cookie.path.removesuffix(b"/") + b"/")
+            and (url.scheme == "https" or not cookie.is_secure)
+            and not cookie.has_expired
+        ]
 
 
 class CookieLedger:
@@ -61,13 +66,9 @@ class CookieLedger:
         self._seen: OrderedDict[tuple[bytes, bytes], None] = OrderedDict()
 
     def record(self, url: Url, set_cookies: list[bytes]) -> None:
-        for value in _acceptable(set_cookies):
-            attribute = _DOMAIN_ATTRIBUTE.search(value)
-            scope = b"." + attribute[1].lower() if attribute else url.name.encode()
-            if scope in _scopes(url):
-                key = (scope, _pair(value.partition(b";")[0]))
-                self._seen.pop(key, None)
-                self._seen[key] = None
+        for cookie in _read(url, set_cookies):
+            self._seen.pop((cookie.scope, cookie.pair), None)
+            self._seen[cookie.scope, cookie.pair] = None
         with suppress(KeyError):  # another thread may be trimming too
             while len(self._seen) > _MAX_REMEMBERED:
                 self._seen.popitem(last=False)
@@ -78,12 +79,41 @@ class CookieLedger:
         return [pair for pair in pairs if any((scope, pair) in self._seen for scope in scopes)]
 
 
+def _read(url: Url, set_cookies: list[bytes]) -> Iterator[_Cookie]:
+    scopes, folder = _scopes(url), _path(url).rpartition(b"/")[0] or b"/"
+    for line in set_cookies[:_MAX_PER_RESPONSE]:
+        if len(line) > _MAX_COOKIE_BYTES or _CONTROL.search(line):
+            continue
+        pair, *rest = map(_pair, line.split(b";"))
+        parts = (attribute.partition(b"=") for attribute in rest)
+        attributes = {name.lower(): value for name, _, value in parts}
+        domain = attributes.get(b"domain", b"").removeprefix(b".").lower()
+        scope = b"." + domain if domain else url.name.encode()
+        path = attributes.get(b"path", b"")
+        if pair and scope in scopes:
+            path = path if path.startswith(b"/") else folder
+            yield _Cookie(pair, scope, path, b"secure" in attributes, _has_expired(attributes))
+
+
+def _has_expired(attributes: dict[bytes, bytes]) -> bool:
+    if max_age := _MAX_AGE.fullmatch(attributes.get(b"max-age", b"")):
+        return float(max_age[0]) <= 0
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(attributes.get(b"expires", b"").decode("ascii")):
+            return mktime_tz(date) < time()
+    return False
+
+
 def _pair(text: bytes) -> bytes:
     return b"=".join(part.strip() for part in text.split(b"=", 1))
 
 
-def _scopes(url: Url) -> list[bytes]:
+def _path(url: Url) -> bytes:
+    return url.target.partition("?")[0].encode()
+
+
+def _scopes(url: Url) -> set[bytes]:
     """The host itself, and each domain whose cookies it receives."""
     labels = url.name.encode().split(b".")
     parents = range(1 if url.address else max(1, len(labels) - 1))
-    return [b".".join(labels), *(b"." + b".".join(labels[start:]) for start in parents)]
+    return {b".".join(labels), *(b"." + b".".join(labels[start:]) for start in parents)}

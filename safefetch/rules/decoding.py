@@ -13,8 +13,10 @@ from safefetch.rules.codings import inflaters
 from safefetch.rules.text import printable
 
 MAX_LAYERS = 2
-# Misconfigured servers put a charset or a mail encoding here, and mean no coding at all.
-_NO_CODING = {b"", b"identity", b"none", b"binary", b"7bit", b"8bit", b"utf-8", b"utf8"}
+# Misconfigured servers put a charset, a mail encoding or an upload's label here, and mean none.
+_NO_CODING = {
+    b"", b"identity", b"none", b"binary", b"7bit", b"8bit", b"utf-8", b"utf8", b"aws-chunked",
+}  # fmt: skip
 
 
 @lru_cache(maxsize=32)

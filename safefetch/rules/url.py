@@ -119,7 +119,8 @@ def _unparsable(text: str, base: Url | None) -> Blocked:
 
 
 def _other_scheme(href: str) -> Blocked:
-    if not _SCHEME.match(href):  # "example.com:8080/" parses, with the host as its scheme
+    # "example.com:8080/" and "token:x@example.com/" parse, with their first word as the scheme.
+    if not _SCHEME.match(href) or ("@" in href and "://" not in href and href[:7] != "mailto:"):
         return _no_scheme()
     scheme = printable(href.partition(":")[0], limit=32)
     message = f"Refused the URL: its scheme is '{scheme}', and only http and https are fetched."

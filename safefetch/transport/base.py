@@ -9,7 +9,6 @@ import httpx
 
 from safefetch.net.exchange import Exchange
 from safefetch.net.runtime import BLOCKING, current_async_runtime, run_blocking
-from safefetch.rules.text import declared_encoding
 from safefetch.transport.guard import Guard, TransportOptions
 
 
@@ -21,16 +20,6 @@ class Family(NamedTuple):
     sync_body: Callable[[Exchange], Any]
     async_body: Callable[[Exchange], Any]
     translated: Callable[[httpx.RequestError], Exception]
-
-
-class WebCharsets:
-    """For a response: the server may name the web's encodings, and no other Python codec."""
-
-    headers: Any
-
-    @property
-    def charset_encoding(self) -> str | None:
-        return declared_encoding(self.headers.get("Content-Type"))
 
 
 class _Transport:

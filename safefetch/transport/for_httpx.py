@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import httpx
 
+from safefetch.fetch.charsets import WebCharsets
 from safefetch.fetch.response import AsyncBody, SyncBody
 from safefetch.transport.base import (
     AsyncTransport,
     Family,
     GuardedClient,
     SyncTransport,
-    WebCharsets,
 )
 
 

@@ -15,7 +15,7 @@ from safefetch.net.engine import Engine
 from safefetch.net.exchange import Exchange
 from safefetch.net.pool import Pool
 from safefetch.net.runtime import Runtime
-from safefetch.net.tls import Certificate
+from safefetch.net.trust import Certificate
 from safefetch.rules.budget import Caps
 from safefetch.rules.chain import Hop, Request, first_hop, is_redirect, later_hop
 from safefetch.rules.cookies import CookieLedger

@@ -1,3 +1,4 @@
+import asyncio
 import gzip
 import pickle
 import socket
@@ -67,11 +68,14 @@ def test_bodies_and_params(fetcher, www):
 
 @pytest.mark.anyio
 async def test_async_bodies(origins, www):
-    async def pieces():
+    async def pieces(pause=0):
+        await asyncio.sleep(pause)
         yield b"ab"
 
     await safe_fetch_async(www.url, method="PUT", content=pieces(), **origins.settings())
     assert www.requests[0].body == b"ab"
+    with refused("deadline"):
+        await safe_fetch_async(www.url, content=pieces(60), **origins.settings(budget_seconds=0.1))
     with pytest.raises(TypeError, match="async iterable"):
         await safe_fetch_async(www.url, content=iter([b""]), **origins.settings())
 
@@ -182,6 +186,10 @@ def test_text(fetcher, www):
 def test_a_stream_yields_as_data_arrives_and_can_be_left(fetcher, www):
     with fetcher.stream(www.serve(head(CHUNKED), chunk(BODY), 10), budget_seconds=5) as response:
         assert next(response.iter_bytes()) == BODY
+    assert response.elapsed.total_seconds() > 0
+    with refused("too_many_bytes") as caught, fetcher.stream(www.url, budget_bytes=1) as response:
+        response.read()
+    assert caught.value.request.url == www.url + "/"
     assert fetcher.fetch(www.url).content == BODY
 
 

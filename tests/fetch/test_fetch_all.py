@@ -107,3 +107,23 @@ async def test_closing_the_batch_cancels_its_fetches(origins, anyio_backend):
         async with contextlib.aclosing(fetcher.fetch_all(urls())) as results:
             assert (await anext(results)).response.content == BODY
         await anyio.to_thread.run_sync(wait_until, lambda: not slow.open)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_a_crawler_feeds_its_source_from_its_results(origins, anyio_backend):
+    www, seen = origins.start(), []
+    send, receive = anyio.create_memory_object_stream(1)
+
+    async def then_fail():
+        async for url in receive:
+            yield url
+        raise LookupError
+
+    send.send_nowait(f"{www.url}/0")
+    with anyio.fail_after(10), receive, pytest.raises(LookupError):
+        async with AsyncFetcher(**origins.settings()) as fetcher:
+            async for result in fetcher.fetch_all(then_fail()):
+                seen.append(result.response.url.path)
+                send.send_nowait(f"{www.url}/{len(seen)}") if len(seen) < 3 else send.close()
+    assert seen == ["/0", "/1", "/2"]

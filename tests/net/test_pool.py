@@ -1,8 +1,13 @@
 import asyncio
 import gc
+import math
 import os
 import socket
+import subprocess
+import sys
 import threading
+import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -12,6 +17,8 @@ import pytest
 import trio
 
 from safefetch import AsyncFetcher, Client, Fetcher, Policy, safe_fetch, safe_fetch_async
+from safefetch.net.pool import Pool
+from safefetch.net.runtime import BLOCKING, run_blocking
 from tests.support.origin import (
     BODY,
     CHUNKED,
@@ -220,3 +227,44 @@ async def test_closing_a_response_under_its_reader_is_an_error_not_an_end(origin
         await response.aclose()
         with pytest.raises(httpx.ReadError):
             await reader
+
+
+def test_a_slot_freed_by_the_collector_wakes_the_next_waiter():
+    pool = Pool(ONE)
+    slot = run_blocking(pool.take_slot(BLOCKING, math.inf))
+    collecting = types.SimpleNamespace(signal=lambda: pool.free_slot(slot) or BLOCKING.signal())
+    assert run_blocking(pool.take_slot(collecting, time.monotonic() + 1))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_closes_an_inherited_response_leaves_the_parents_alone(origins, www):
+    forked = threading.Event()
+    url = www.serve(head("Connection: close"), lambda _: forked.wait(10) * BODY)
+    with (
+        Fetcher(**origins.settings()) as fetcher,
+        fetcher.stream(url) as response,
+        ThreadPoolExecutor() as threads,
+    ):
+        body = threads.submit(response.read)
+        time.sleep(0.05)
+        if (child := os.fork()) == 0:
+            try:
+                response.close()
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        forked.set()
+        assert body.result() == BODY
+
+
+def test_a_fetch_works_at_exit(origins):
+    program = """if True:
+        import atexit, sys
+        def fetch():
+            print(safe_fetch(sys.argv[1], policy=Policy(allow_networks=["127.0.0.1"])).status_code)
+        atexit.register(fetch)
+        from safefetch import Policy, safe_fetch
+        fetch()
+    """
+    url = f"http://127.0.0.1:{origins.start().port}"
+    assert subprocess.check_output([sys.executable, "-c", program, url]).split() == [b"200"] * 2

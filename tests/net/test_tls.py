@@ -2,19 +2,15 @@ import os
 import socket
 import ssl
 import threading
+from contextlib import nullcontext
 
 import httpx
 import pytest
+import trustme
 
 from safefetch import Client, is_retryable, safe_fetch
-from safefetch.net.tls import context_for
+from safefetch.net.trust import context_for
 from tests.support.origin import BODY, authority, client_context, server_context
-
-
-@pytest.fixture
-def ca_file(tmp_path):
-    authority().cert_pem.write_to_path(path := tmp_path / "ca.pem")
-    return path
 
 
 def test_the_trust_store_comes_from_the_environment(origins, ca_file, monkeypatch):
@@ -91,3 +87,24 @@ def test_damaged_records_are_a_read_error(fetch, origins):
     www = origins.start(tls=True)
     with pytest.raises(fetch.family.ReadError):
         fetch(www.serve(garbage))
+
+
+@pytest.mark.parametrize(
+    ("listed", "host", "is_valid"),
+    [
+        ("*.site.test", "my_blog.site.test", True),
+        ("*.other.test", "my_blog.site.test", False),
+        ("*.site.test", "my_blog.a.site.test", False),
+        ("*.test", "my_blog.test", False),
+        ("blog.site.test", "my_blog.site.test", False),
+    ],
+)
+def test_an_underscore_under_a_wildcard(origins, ca_file, listed, host, is_valid):
+    origins.dns[host] = [origins.PUBLIC]
+    for issuer in (authority(), trustme.CA()):
+        issuer.issue_cert(listed).configure_cert(context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+        www = origins.start(context=context)
+        expected = is_valid and issuer is authority()
+        with nullcontext() if expected else pytest.raises(httpx.ConnectError, match="certificate"):
+            safe_fetch(f"https://{host}:{www.port}", **origins.settings(verify=ca_file))
+        assert len(www.requests) == expected

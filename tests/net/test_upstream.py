@@ -117,7 +117,7 @@ def test_tls_to_the_origin_inside_tls_to_a_private_proxy(fetch, origins):
     [
         ([b"nonsense\r\n\r\n"], "not HTTP"),
         ([HANG_UP], "no reply"),
-        ([Repeat(head(f"X: {'x' * 9000}", status=100))], "no reply"),
+        ([Repeat(head(f"X: {'x' * 9000}", status=100))], "not HTTP"),
         ([head() + reply(b"planted")], "before any was sent"),
         ([head(status=403)], "only by name.*proxy_resolves=True"),
         ([head(FORGED, status=403)], r"refused it \(host_denied\).*proxy_resolves=True"),
@@ -143,3 +143,17 @@ def test_settings(origins):
     assert check_url("http://a.test", **settings, proxy_resolves=True).addresses == ()
     with pytest.raises(httpx.ConnectError, match="proxy_resolves=True"):
         check_url("http://a.test", **settings)
+
+
+def test_an_ipv6_target_has_brackets(origins):
+    www, proxy = origins.start(tls=True, address="::1"), origins.internal()
+    proxy.serve(*proxy.tunnel_to(www), path=f"[::1]:{www.port}")
+    settings = origins.settings(proxy=proxy.url, policy=origins.policy(allow_networks=["::1"]))
+    assert safe_fetch(www.url, **settings).address == "::1"
+
+
+@pytest.mark.parametrize("answer", [[], ["nonsense"]])
+def test_a_proxy_with_no_address_is_not_named(origins, answer):
+    origins.dns["squid.corp"] = answer
+    with pytest.raises(httpx.ConnectError, match=r"^Found no address for the proxy\.$"):
+        safe_fetch(origins.start().url, **origins.settings(proxy="http://squid.corp:3128"))

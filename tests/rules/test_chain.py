@@ -133,6 +133,7 @@ def test_which_responses_are_redirects():
 
 
 def test_userinfo():
+    assert "secret" not in repr([hop := start("https://u:secret@a.test"), hop.budget.url])
     assert start("https://u:p@a.test", [], send=False).stripped == ("userinfo",)
     assert start("https://u:p@a.test", []).stripped == start(headers=[], send=False).stripped == ()
     request = Request("GET", parse_url("https://u@a.test"), [KEY])
@@ -168,15 +169,39 @@ def test_unsafe_requests(method, headers, cause):
 
 def test_the_chains_jar_scopes_cookies_as_a_browser_does():
     jar = ChainJar()
-    jar.store(A, [b"own=\xe9; Path=/", b"wide=2; Domain=a.test; Path=/; Secure", b"bad=\x01"])
-    jar.store(A, [b"foreign=3; Domain=b.test", b"deep=4; Path=/deep", b"big=" + b"x" * 4093])
-    assert sorted(jar.header_for(A).split(b"; ")) == [b"own=\xe9", b"wide=2"]
-    assert jar.header_for(parse_url("https://sub.a.test")) == b"wide=2"
-    assert jar.header_for(parse_url("http://sub.a.test")) == jar.header_for(B) == b""
+    jar.store(A, [b"own=\xe9; Path=/", b"wide=2; Domain=a.test; PATH = /; Secure", b"bad=\x01"])
+    jar.store(
+        A, [b"foreign=3; Domain=b.test", b"big=" + b"x" * 4093, b"; Path=/", b"near=4; Path=y"]
+    )
+    assert jar.pairs_for(A) == [b"near=4", b"own=\xe9", b"wide=2"]
+    assert jar.pairs_for(parse_url("https://sub.a.test")) == [b"wide=2"]
+    assert jar.pairs_for(parse_url("http://sub.a.test")) == jar.pairs_for(B) == []
+    for path, is_sent in [("/x?/", True), ("/x/z/", True), ("/xy", False), ("/?/x", False)]:
+        assert (b"near=4" in jar.pairs_for(parse_url("http://a.test" + path))) == is_sent
     jar.store(B, [b"big=" + b"x" * 4092])
-    assert len(jar.header_for(B)) == 4096
     jar.store(B, [b"c%d=1" % number for number in range(1000)])
-    assert jar.header_for(B).count(b"=") == 1 + 50
+    assert len(jar.pairs_for(B)) == 1 + 50
+
+
+@pytest.mark.parametrize(
+    ("attributes", "is_kept"),
+    [
+        (b"Max-Age=0", False),
+        (b"Max-Age=-1; Domain=b.test; Path=/", False),
+        (b"Expires=Thu, 01-Jan-1970 00:00:01 GMT", False),
+        (b"Max-Age=1; Expires=Thu, 01 Jan 1970 00:00:01 GMT", True),
+        (b"Max-Age=" + b"9" * 4000, True),
+        (b"Max-Age=0x; Expires=Fri, 01 Jan 2999 00:00:00 GMT", True),
+        (b"Expires=Thu, 01 Jxx 1970 00:00:00 GMT", True),
+        (b"Expires=Thu, 01 Jan 99999999999999999999 00:00:00 GMT", True),
+        (b"Expires=\xff", True),
+    ],
+    ids=range(9),
+)
+def test_a_cookie_is_replaced_or_expired_and_never_harms_its_neighbours(attributes, is_kept):
+    jar = ChainJar()
+    jar.store(B, [b"a=old=", b"a=new; " + attributes, b"b=1"])
+    assert jar.pairs_for(B) == [b"a=new"] * is_kept + [b"b=1"]
 
 
 def test_a_servers_cookie_replaces_the_callers_of_that_name():

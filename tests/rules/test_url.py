@@ -39,6 +39,7 @@ def test_urls_are_read_as_a_browser_reads_them(text, host, port, href):
         ("//example.com", "no scheme"),
         ("example.com:8080/secret", "no scheme"),
         ("localhost:8000", "no scheme"),
+        ("secret:x@example.com/", "no scheme"),
         ("bücher.example", "no scheme"),
         ("example.com/?to=http://secret", "no scheme"),
         ("\ufeffhttps://a.test/secret", "byte order mark"),
@@ -71,7 +72,9 @@ def test_the_longest_url_and_name_pass():
 
 def test_another_scheme_is_named():
     with refused("scheme_not_allowed", "'file'"):
-        parse_url("FILE:///etc/passwd:1")
+        parse_url("FILE:///etc/passwd:1@")
+    with refused("scheme_not_allowed", "'mailto'"):
+        parse_url("mailto:a@b.test")
     with refused("scheme_not_allowed", f"'{'s' * 32}...'"):
         parse_url("s" * 1000 + ":x")
 

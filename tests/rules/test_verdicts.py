@@ -17,6 +17,7 @@ EVERYTHING = {"allow_networks": ["0.0.0.0/0", "::/0"], "allow_private_hosts": ["
         ("a.test:8443", "a.test:8443", "a.test a.test:8444"),
         ("*:8443", "b.test:8443 8.8.8.8:8443", "b.test"),
         ("bücher.test", "xn--bcher-kva.test BÜCHER.test", "bucher.test"),
+        ("ΟΔΟΣ.test", "οδοσ.test ΟΔΟΣ.test", "οδος.test"),
         ("8.8.8.8", "8.8.8.8 0x08080808 [::ffff:8.8.8.8]", "8.8.8.9 8.8.8.8.a.test"),
         ("2a04:4e42::1", "[2A04:4e42:0::1]:81", "[2a04:4e42::2]"),
     ],

@@ -2,6 +2,7 @@ import pickle
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 import httpx
@@ -212,3 +213,35 @@ def test_a_missing_extra_is_named():
     program = "import sys; sys.modules['httpx2'] = None; import safefetch.httpx2"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "'httpx2' extra" in result.stderr
+
+
+def test_a_slow_upload_that_keeps_moving_is_not_a_write_timeout(client, www):
+    def read_slowly():
+        with listener.accept()[0] as accepted:
+            left = size
+            while left > 0:
+                left -= len(accepted.recv(65536))
+                time.sleep(0.002)
+            accepted.sendall(reply())
+            while accepted.recv(65536):
+                pass
+
+    size = 50_000_000  # at least a second and a half at this pace
+    with socket.create_server((www.address, 0)) as listener:
+        threading.Thread(target=read_slowly, daemon=True).start()
+        url, timeout = f"http://{www.name}:{listener.getsockname()[1]}", httpx.Timeout(20, write=1)
+        assert client.put(url, content=bytes(size), timeout=timeout).content == BODY
+
+
+def test_netrc_is_never_read(client, www, tmp_path, monkeypatch):
+    (tmp_path / ".netrc").write_text("default login u password p")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("NETRC", str(tmp_path / ".netrc"))
+    client.get(www.url)
+    assert "authorization" not in www.requests[0].headers
+
+
+@pytest.mark.parametrize("seconds", [0, -1])
+def test_a_spent_timeout_is_a_timeout(client, www, seconds):
+    with pytest.raises(httpx.TimeoutException):
+        client.get(www.serve(5), timeout=seconds)
