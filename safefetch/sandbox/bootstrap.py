@@ -11,6 +11,7 @@ import _signal  # type: ignore[import-not-found]
 import _socket
 import ctypes
 import errno
+import io
 import os
 import resource
 import struct
@@ -106,6 +107,7 @@ def serve(requests: int, replies: int) -> None:
     module = sys.modules["__main__"] = type(sys)("__main__")
     sources: dict[str, str] = {}
     own_pid, working_directory = os.getpid(), os.environ["PWD"]
+    streams = Streams()
     try:
         while True:
             cell, length = struct.unpack("!II", receive(requests, 8))
@@ -113,7 +115,7 @@ def serve(requests: int, replies: int) -> None:
             sources[name] = receive(requests, length).decode(errors="surrogatepass")
             # Its cached listing would miss a module that came in within one tick of the clock.
             sys.path_importer_cache.pop(working_directory, None)
-            exit_code, hint = run_cell(name, sources, vars(module))
+            exit_code, hint = run_cell(name, sources, vars(module), streams)
             if os.getpid() != own_pid:
                 os._exit(exit_code)  # a child that the cell forked has run off its end
             send_reply(replies, cell, exit_code, hint)
@@ -134,12 +136,53 @@ def send_reply(pipe: int, cell: int, exit_code: int, hint: int) -> None:
     os.write(pipe, struct.pack("!IhB", cell, exit_code, hint))
 
 
-def run_cell(name: str, sources: dict[str, str], namespace: dict[str, object]) -> tuple[int, int]:
+class Streams:
+    """The standard streams, which scripts close, wrap and redirect as if nothing came after."""
+
+    def __init__(self) -> None:
+        self._pipes = {number: os.dup(number) for number in (1, 2)}
+        self._objects = {name: getattr(sys, name) for name in ("stdin", "stdout", "stderr")}
+        self._wrappers: list[object] = []
+
+    def restore(self) -> None:
+        for name, own in self._objects.items():
+            try:
+                (stream := getattr(sys, name)).flush()
+                if stream is not own and stream.fileno() < 3:
+                    self._wrappers.append(stream)  # dropped, it would close what it wraps
+            except Exception:  # closed, or not a file
+                continue
+        for number, pipe in self._pipes.items():
+            os.dup2(pipe, number)
+        try:
+            os.fstat(0)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)
+        for number, (name, own) in enumerate(self._objects.items()):
+            if own.buffer is None or own.closed:
+                raw = io.FileIO(number, "w" if number else "r", closefd=False)
+                self._objects[name] = io.TextIOWrapper(
+                    raw if number else io.BufferedReader(raw),
+                    own.encoding,
+                    own.errors,
+                    write_through=True,
+                )
+                setattr(sys, f"__{name}__", self._objects[name])
+            setattr(sys, name, self._objects[name])
+
+
+def run_cell(
+    name: str, sources: dict[str, str], namespace: dict[str, object], streams: Streams
+) -> tuple[int, int]:
     source = sources[name]
     try:
-        if "linecache" in sys.modules:
-            publish(sources)
-        exec(compile(source, name, "exec", dont_inherit=True), namespace)
+        try:
+            if "linecache" in sys.modules:
+                publish(sources)
+            exec(compile(source, name, "exec", dont_inherit=True), namespace)
+        finally:
+            _signal.alarm(0)  # left set, it would go off outside any cell
+            streams.restore()
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
             return (request.code or 0) & 255, 0
@@ -148,14 +191,11 @@ def run_cell(name: str, sources: dict[str, str], namespace: dict[str, object]) -
     except BaseException as error:
         show(error, sources)
         return 1, hint_from(error)
-    finally:
-        flush_output()
     return 0, 0
 
 
 def publish(sources: dict[str, str]) -> None:
     """Let tracebacks and `inspect` find the lines of cells."""
-    import io
     import linecache
 
     while sources:
@@ -186,11 +226,3 @@ def hint_from(error: BaseException | None) -> int:
         if error is not None:
             error = error.__cause__ or error.__context__
     return 0
-
-
-def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        try:
-            stream.flush()
-        except Exception:  # the cell closed or replaced it
-            continue

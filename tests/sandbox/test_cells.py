@@ -89,6 +89,42 @@ def test_however_a_cell_ends_the_next_one_runs(box, code, exit_code, state_lost)
     assert box.run(f"open('kept')\nassert ('os' in dir()) != {state_lost}").ok
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "sys.stdout = io.TextIOWrapper(sys.stdout.buffer, encoding='utf-8')",
+        "sys.stdout = io.TextIOWrapper(sys.stdout.detach())",
+        "sys.stdout = sys.stderr = io.StringIO()",
+        "sys.stdout.close(); sys.stderr.close(); sys.stdin.close()",
+        "sys.stdout.detach(); del sys.stderr",
+        "open(0).read(); open(1, 'w').close()",
+        "os.dup2(os.open(os.devnull, os.O_WRONLY), 2)",
+    ],
+)
+def test_what_a_cell_does_to_its_streams_ends_with_it(box, code):
+    for _ in range(2):
+        result = box.run(f"import io, os, sys\n{code}\n1 / 0")
+        assert result.stderr.endswith("ZeroDivisionError: division by zero\n")
+    result = box.run("print('é', repr(sys.stdin.read()))\nos.system('cat; echo child >&2')")
+    assert (result.stdout, result.stderr) == ("é ''\n", "child\n")
+
+
+def test_output_that_a_cell_buffered_is_kept(box):
+    assert output(box, "import sys\nsys.stdout = open(1, 'w')\nprint('kept')") == "kept"
+    assert output(box, "print('next')") == "next"
+
+
+def test_logging_outlives_a_rewrapped_stream(box):
+    output(box, "import io, logging, sys\nlogging.basicConfig(stream=sys.stdout)")
+    output(box, "sys.stdout = io.TextIOWrapper(sys.stdout.buffer)")
+    assert output(box, "logging.error('seen')") == "ERROR:root:seen"
+
+
+def test_an_alarm_that_a_cell_left_set_is_cancelled(box):
+    output(box, "import signal\nsignal.alarm(100)")
+    assert output(box, "print(signal.alarm(0))") == "0"
+
+
 def test_a_cell_that_was_never_read_does_not_run_later(box):
     output(box, "import os\nos.read = lambda *_: os._exit(5)")
     assert box.run("print('stale')\n" + "#" * 500_000).exit_code == 5

@@ -83,7 +83,7 @@ def test_none_of_the_applications_descriptors(start):
             import glob, os
             print(*(os.readlink(p)[:4] for p in glob.glob('/proc/self/fd/*') if os.path.lexists(p)))
         """
-        assert output(start(), code) == "/dev pipe pipe pipe pipe"
+        assert output(start(), code) == "/dev" + " pipe" * 6
 
 
 def test_only_the_scratch_space_is_writable(box):

@@ -23,7 +23,7 @@ CASES = [  # the quota, its limit, a use that is under it, and one that is over 
     ("cpu_seconds", 0.3, 0.1, 3),
     ("memory_bytes", 64 * MB, 32 * MB, 96 * MB),
     ("processes", 8, 8, 9),
-    ("open_files", 32, 24, 33),
+    ("open_files", 32, 25, 26),
     ("disk_bytes", 2 * MB, 2 * MB, 2 * MB + 1),
     ("wall_seconds", 2, 0.05, 20),
     ("output_bytes", 100_000, 100_000, 100_001),
