@@ -18,6 +18,7 @@ import struct
 import sys
 
 _PR_SET_DUMPABLE = 4
+_WORKING_DIRECTORY = "/tmp/sandbox.work"
 _MEMORY_HINT = 1
 _ERRNO_HINTS = {errno.EMFILE: 2, errno.ENOSPC: 3}
 _prctl = ctypes.CDLL(None).prctl
@@ -30,8 +31,7 @@ def main(descriptors: list[int], open_files: int, proxy_port: int) -> None:
     _prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     reset_signals()
     os.umask(0o022)
-    for directory in ("/tmp/sandbox.home", "/tmp/sandbox.shm"):
-        os.makedirs(directory, exist_ok=True)
+    make_folders()
     hand_over(handover, proxy_port)
     while os.read(revive, 1):
         if (interpreter := os.fork()) == 0:
@@ -39,7 +39,18 @@ def main(descriptors: list[int], open_files: int, proxy_port: int) -> None:
             os.close(exits)
             become_interpreter(open_files)
             serve(*renumber([requests, replies]))
-        send_reply(exits, 0, reap(interpreter), 0)
+        exit_code = reap(interpreter)
+        make_folders()
+        send_reply(exits, 0, exit_code, 0)
+
+
+def make_folders() -> None:
+    """Also after each cell, which may have tidied up by emptying /tmp."""
+    for folder in (_WORKING_DIRECTORY, "/tmp/sandbox.home", "/tmp/sandbox.shm"):
+        try:
+            os.mkdir(folder)
+        except OSError:
+            continue
 
 
 def renumber(descriptors: list[int]) -> list[int]:
@@ -60,8 +71,8 @@ def reset_signals() -> None:
 
 
 def hand_over(handover: int, proxy_port: int) -> None:
-    """Send out the working directory and the proxy's listener, and keep neither."""
-    descriptors = [os.open(".", os.O_RDONLY | os.O_DIRECTORY)]
+    """Send out the scratch file system and the proxy's listener, and keep neither."""
+    descriptors = [os.open("/tmp", os.O_RDONLY | os.O_DIRECTORY)]
     if proxy_port:
         listener = _socket.socket()
         listener.bind(("127.0.0.1", proxy_port))
@@ -91,6 +102,7 @@ def reap(interpreter: int) -> int:
 def become_interpreter(open_files: int) -> None:
     _prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)
     os.setsid()
+    os.chdir(_WORKING_DIRECTORY)
     _signal.signal(_signal.SIGINT, _signal.default_int_handler)
     # When memory runs out the kernel is to pick a cell's process, not ours or the application.
     with open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
@@ -106,7 +118,7 @@ def serve(requests: int, replies: int) -> None:
     """Run cells in one namespace. Never returns."""
     module = sys.modules["__main__"] = type(sys)("__main__")
     sources: dict[str, str] = {}
-    own_pid, working_directory = os.getpid(), os.environ["PWD"]
+    own_pid = os.getpid()
     streams = Streams()
     try:
         while True:
@@ -114,10 +126,15 @@ def serve(requests: int, replies: int) -> None:
             name = f"<cell {cell}>"
             sources[name] = receive(requests, length).decode(errors="surrogatepass")
             # Its cached listing would miss a module that came in within one tick of the clock.
-            sys.path_importer_cache.pop(working_directory, None)
+            sys.path_importer_cache.pop(_WORKING_DIRECTORY, None)
             exit_code, hint = run_cell(name, sources, vars(module), streams)
             if os.getpid() != own_pid:
                 os._exit(exit_code)  # a child that the cell forked has run off its end
+            make_folders()
+            try:
+                os.getcwd()
+            except FileNotFoundError:  # it was removed, as a temporary directory is
+                os.chdir(_WORKING_DIRECTORY)
             send_reply(replies, cell, exit_code, hint)
     finally:
         os._exit(1)

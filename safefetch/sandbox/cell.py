@@ -138,4 +138,4 @@ class Cell:
         return "disk_bytes" if self._had_disk and not self._has_disk() else None
 
     def _has_disk(self) -> bool:
-        return os.fstatvfs(self._jail.directory).f_bavail > 0
+        return os.fstatvfs(self._jail.scratch).f_bavail > 0

@@ -10,7 +10,7 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import PurePosixPath
 
 from safefetch.sandbox.errors import SandboxError
@@ -18,13 +18,18 @@ from safefetch.sandbox.errors import SandboxError
 WORKING_DIRECTORY = "/tmp/sandbox.work"
 MAX_ENTRIES = 10_000
 MAX_DEPTH = 32
+MAX_NAME_CHARACTERS = 2_000_000  # of a whole listing, in which each file repeats its folders
 
 Name = str | os.PathLike[str]
 
 
 class Workspace:
-    def __init__(self, directory: int) -> None:
-        self._root = directory
+    def __init__(self, scratch: int) -> None:
+        self._scratch = scratch
+
+    def _root(self) -> contextlib.AbstractContextManager[int]:
+        """Opened by name each time, since a cell can remove it and make another."""
+        return _folder(os.path.basename(WORKING_DIRECTORY), self._scratch)
 
     def read(self, name: Name, max_bytes: int) -> bytes:
         with self._parent_of(name, create=False) as (parent, leaf):
@@ -48,7 +53,7 @@ class Workspace:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             try:
                 with open(os.open(partial, flags, 0o644, dir_fd=parent), "wb") as file:
-                    self._give_away(file.fileno())
+                    _give_away(file.fileno(), like=parent)
                     file.write(data)
                 os.rename(partial, leaf, src_dir_fd=parent, dst_dir_fd=parent)
             finally:
@@ -57,14 +62,19 @@ class Workspace:
 
     def names(self) -> list[str]:
         found: list[str] = []
-        for count, name in enumerate(self._walk(self._root, ()), start=1):
-            if count > MAX_ENTRIES:
-                raise SandboxError(f"the working directory has over {MAX_ENTRIES:,} entries")
-            if name is not None:
-                found.append(name)
+        room = MAX_NAME_CHARACTERS
+        with self._root() as root, contextlib.closing(self._walk(root, ())) as entries:
+            for count, name in enumerate(entries, start=1):
+                if count > MAX_ENTRIES:
+                    raise SandboxError(f"the working directory has over {MAX_ENTRIES:,} entries")
+                if name is not None:
+                    found.append(name)
+                    room -= len(name)
+                if room < 0:
+                    raise SandboxError(f"the names take over {MAX_NAME_CHARACTERS:,} characters")
         return sorted(found)
 
-    def _walk(self, directory: int, parents: tuple[str, ...]) -> Iterator[str | None]:
+    def _walk(self, directory: int, parents: tuple[str, ...]) -> Generator[str | None]:
         """The name of each regular file, and None for each other entry."""
         if len(parents) > MAX_DEPTH:
             raise SandboxError(f"the working directory is over {MAX_DEPTH} folders deep")
@@ -81,22 +91,23 @@ class Workspace:
         *folders, leaf = _split(name)
         try:
             with contextlib.ExitStack() as stack:
-                parent = self._root
+                parent = root = stack.enter_context(self._root())
                 for folder in folders:
                     if create:
                         with contextlib.suppress(FileExistsError):
                             os.mkdir(folder, dir_fd=parent)
                     parent = stack.enter_context(_folder(folder, parent))
                     if create:
-                        self._give_away(parent)
+                        _give_away(parent, like=root)
                 yield parent, leaf
         except OSError as error:
             raise _explain(error, os.fspath(name)) from None
 
-    def _give_away(self, descriptor: int) -> None:
-        """What root creates must become the sandbox's, or a cell could not change it."""
-        owner = os.fstat(self._root)
-        os.fchown(descriptor, owner.st_uid, owner.st_gid)
+
+def _give_away(descriptor: int, like: int) -> None:
+    """What root creates must become the sandbox's, or a cell could not change it."""
+    owner = os.fstat(like)
+    os.fchown(descriptor, owner.st_uid, owner.st_gid)
 
 
 @contextlib.contextmanager

@@ -122,7 +122,7 @@ class Jail:
         self._cleanup.callback(self._watchdog.kill)
 
     def _take_over(self, handover: int) -> None:
-        """Receive the working directory and the listener, before any untrusted code has run."""
+        """Receive the scratch file system and the listener, before any untrusted code has run."""
         ancillary: list[tuple[int, int, bytes]] = []
         if _is_readable(handover, _START_SECONDS):
             with socket.socket(fileno=os.dup(handover)) as channel:
@@ -131,7 +131,7 @@ class Jail:
         if socket.SCM_RIGHTS not in received:
             raise remedies.failed_start(read_ready(self.stderr, 65536).decode(errors="replace"))
         directory, *listener = memoryview(received[socket.SCM_RIGHTS]).cast("i")
-        self.directory = self._descriptors.keep(directory)
+        self.scratch = self._descriptors.keep(directory)
         if listener:
             self.listener = self._cleanup.enter_context(socket.socket(fileno=listener[0]))
         first_pid, _, _ = _CREDENTIALS.unpack(received[socket.SCM_CREDENTIALS])

@@ -84,18 +84,18 @@ class Sandbox:
     def write_file(self, name: Name, data: bytes | str) -> None:
         """Put a file in the working directory, making its folders. Text is saved as UTF-8."""
         with self._turn() as jail:
-            Workspace(jail.directory).write(name, data.encode() if isinstance(data, str) else data)
+            Workspace(jail.scratch).write(name, data.encode() if isinstance(data, str) else data)
 
     def read_file(self, name: Name, *, max_bytes: int | None = None) -> bytes:
         """A regular file of the working directory, of at most `max_bytes` or `disk_bytes`."""
         with self._turn() as jail:
             limit = jail.quotas.disk_bytes if max_bytes is None else max_bytes
-            return Workspace(jail.directory).read(name, limit)
+            return Workspace(jail.scratch).read(name, limit)
 
     def list_files(self) -> list[str]:
         """The regular files under the working directory. The names are untrusted."""
         with self._turn() as jail:
-            return Workspace(jail.directory).names()
+            return Workspace(jail.scratch).names()
 
     def close(self) -> None:
         """End every process and discard every file. A cell that is running is killed."""

@@ -29,6 +29,24 @@ def test_a_module_that_has_just_come_in_can_be_imported(box):
     assert box.run("os.utime('.', (0, 0))\nimport second").ok
 
 
+@pytest.mark.parametrize("ending", ["", "os._exit(0)"])
+@pytest.mark.parametrize("tidy", ["rm -r $PWD", "rm -r $PWD; mkdir $PWD", "rm -r /tmp/sandbox.*"])
+def test_a_cell_can_remove_the_folders_that_it_was_given(box, tidy, ending):
+    output(box, f"import os\nassert not os.system({tidy!r})\n{ending}")
+    box.write_file("in", "x")
+    output(box, "import os\nassert not os.system('cp in ~ && cp in /dev/shm && mv in out')")
+    assert box.list_files() == ["out"]
+
+
+def test_a_link_in_place_of_the_working_directory_is_not_followed(box, tmp_path):
+    (tmp_path / "secret").write_text("the host's")
+    output(box, f"import os\nos.rename(d := os.getcwd(), '/tmp/old'); os.symlink('{tmp_path}', d)")
+    for use in (box.list_files, lambda: box.read_file("secret"), lambda: box.write_file("a", "")):
+        with pytest.raises(OSError):
+            use()
+    assert os.listdir(tmp_path) == ["secret"]
+
+
 def test_files_outlive_a_cell_that_was_killed(start):
     box = start(output_bytes=0)
     assert box.run("with open('f', 'w') as f: f.write('saved')\nprint()").state_lost
@@ -101,6 +119,10 @@ def test_a_write_that_does_not_fit_changes_nothing(start):
     [
         (f"for n in range({MAX_ENTRIES + 1}): os.symlink('x', str(n))", "entries"),
         (f"os.makedirs('a/' * {MAX_DEPTH + 1})", "deep"),
+        (
+            "os.makedirs(d := ('a' * 250 + '/') * 10)\nfor n in range(900): open(f'{d}{n}', 'w')",
+            "characters",
+        ),
     ],
 )
 def test_listing_is_bounded(box, code, message):
