@@ -105,6 +105,8 @@ class Exchange(Relay):
             self._token = secrets.token_hex(16)
             target = self.url.origin.encode() + target
             fields += b"".join(b"\r\n%b: %b" % f for f in forwarding_headers(upstream, self._token))
+        elif not request.fields.keeps_alive:
+            fields += b"\r\nConnection: close"  # so that the server closes first, sparing our port
         host = self.url.authority.encode()
         origin.write(
             b"%b %b HTTP/1.1\r\nHost: %b%b\r\n\r\n" % (request.method, target, host, fields)

@@ -8,7 +8,7 @@ import socket
 
 from safefetch.proxy.connection import Connection
 from safefetch.proxy.hub import Hub
-from safefetch.proxy.poller import READ
+from safefetch.proxy.poller import READ, notify
 from safefetch.rules.decision import logger
 
 BACKLOG = 4096
@@ -40,6 +40,8 @@ class Listener:
             connection = Connection(sock, peer[0] if self._is_tcp else "local", self._hub)
             if self._hub.admit(connection):
                 connection.set_reading(True)
+                # Its request has often arrived already, and then it is never taken for silent.
+                notify(connection, READ)
             else:
                 connection.turn_away()
 

@@ -38,7 +38,7 @@ class Poller:
             (WRITE, self.loop.add_writer, self.loop.remove_writer),
         ):
             if changed & events & event:
-                add(watcher.descriptor, _notify, watcher, event)
+                add(watcher.descriptor, notify, watcher, event)
             elif changed & event:
                 remove(watcher.descriptor)
 
@@ -46,7 +46,7 @@ class Poller:
         """Called once nothing is watched."""
 
 
-def _notify(watcher: Watcher, event: int) -> None:
+def notify(watcher: Watcher, event: int) -> None:
     try:
         (watcher.on_readable if event == READ else watcher.on_writable)()
     except Exception as error:

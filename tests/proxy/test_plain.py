@@ -143,6 +143,11 @@ def test_a_cut_body_does_not_look_whole(proxy, site, begun):
         proxy.ask(site.serve(begun, HANG_UP))
 
 
+def test_the_server_is_told_when_its_connection_will_not_be_used_again(proxy, site):
+    assert proxy.ask(site.url, "Connection: close").headers["Connection"] == "close"
+    assert site.requests[0].headers["connection"] == "close"
+
+
 def test_http_10_clients(proxy, site):
     sock = proxy.connect()
     answer = sock.ask(site.url, "Proxy-Connection: Keep-Alive", version="1.0")
