@@ -7,7 +7,7 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from safefetch.sandbox import messages
 from safefetch.sandbox.jail import Jail, read_ready
@@ -22,7 +22,7 @@ _CHUNK = 1 << 16
 class Cell:
     """After `run`, even one that raised, the sandbox is frozen and the attributes are final."""
 
-    def __init__(self, jail: Jail, number: int) -> None:
+    def __init__(self, jail: Jail, number: int, cpu_clocks: Sequence[Callable[[], float]]) -> None:
         self.stdout, self.stderr = bytearray(), bytearray()
         self.exceeded: QuotaName | None = None
         self.exit_code = -int(signal.SIGKILL)
@@ -33,7 +33,8 @@ class Cell:
         self._cgroup, self._quotas = jail.cgroup, jail.quotas
         self._streams = {jail.stdout: self.stdout, jail.stderr: self.stderr}
         self._room = self._quotas.output_bytes  # negative once more was written
-        self._cpu_before = self._cgroup.cpu_seconds()
+        self._cpu_clocks = cpu_clocks
+        self._cpu_before = sum(clock() for clock in cpu_clocks)
         self._kills_before = self._cgroup.memory_kills()
         self._refusals_before = self._cgroup.refused_forks()
         self._had_disk = self._has_disk()
@@ -83,7 +84,7 @@ class Cell:
         return None
 
     def _measure(self) -> None:
-        self.cpu_seconds = self._cgroup.cpu_seconds() - self._cpu_before
+        self.cpu_seconds = sum(clock() for clock in self._cpu_clocks) - self._cpu_before
         self.wall_seconds = time.monotonic() - self._started
 
     def _pause(self) -> float:

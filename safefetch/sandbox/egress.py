@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import socket
 import threading
+import time
 from concurrent.futures import Future
+from math import inf
 
 from safefetch import Decision, Policy
+from safefetch.net.resolver import Resolver, resolve, system_resolver
+from safefetch.net.runtime import current_async_runtime
 from safefetch.proxy import Access, Limits, Proxy
 from safefetch.sandbox.settings import Settings
 from safefetch.sandbox.traffic import Traffic
@@ -18,7 +23,24 @@ ENVIRONMENT = dict.fromkeys(
 )
 # The proxy's connections are the application's descriptors and memory, outside the cgroup.
 DEFAULT_LIMITS = Limits(max_connections=128, max_total_bytes=1 << 30)
+MAX_LOOKUPS = 16
 _STOP_SECONDS = 10
+
+
+def _rationed(resolver: Resolver) -> Resolver:
+    """Keep a sandbox from filling the lookup threads, which the whole application shares."""
+    if inspect.iscoroutinefunction(resolver):
+        return resolver
+    slots = asyncio.Semaphore(MAX_LOOKUPS)
+
+    async def look_up(host: str) -> list[str]:
+        await slots.acquire()
+        # The slot is held for as long as the thread is, even once the client has hung up.
+        lookup = asyncio.create_task(resolve(resolver, host, current_async_runtime(), inf))
+        lookup.add_done_callback(lambda _: slots.release())
+        return await asyncio.shield(lookup)
+
+    return look_up
 
 
 class Egress:
@@ -27,7 +49,8 @@ class Egress:
     def __init__(self, policy: Policy, settings: Settings) -> None:
         access = Access(policy, proxy=settings.proxy, proxy_resolves=settings.proxy_resolves)
         limits = settings.proxy_limits or DEFAULT_LIMITS
-        self._proxy = Proxy(access, settings.resolver, self._record, limits)
+        resolver = _rationed(settings.resolver or system_resolver)
+        self._proxy = Proxy(access, resolver, self._record, limits)
         self._on_decision = settings.on_decision
         self._traffic = Traffic()
         self._traffic_lock = threading.Lock()
@@ -49,6 +72,10 @@ class Egress:
             taken, self._traffic = self._traffic, Traffic()
         return taken
 
+    def cpu_seconds(self) -> float:
+        """What the proxy's thread has used, all of it on the sandbox's behalf."""
+        return time.clock_gettime(self._clock)
+
     def is_calling(self) -> bool:
         """Whether this is the proxy's thread, on which `on_decision` is called."""
         return self._thread is threading.current_thread()
@@ -67,6 +94,7 @@ class Egress:
             self._started.set_exception(error)
 
     async def _serve(self, listener: socket.socket) -> None:
+        self._clock = time.pthread_getcpuclockid(threading.get_ident())
         await self._proxy.start(listener)
         self._started.set_result(None)
         await asyncio.wrap_future(self._stop)

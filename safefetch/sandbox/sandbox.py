@@ -72,7 +72,8 @@ class Sandbox:
             if cancel is not None and cancel.is_set():
                 raise SandboxError("the cell was cancelled before it started")
             self._cells += 1
-            cell = Cell(jail, self._cells)
+            spenders = (jail.cgroup, self._egress)
+            cell = Cell(jail, self._cells, [each.cpu_seconds for each in spenders if each])
             try:
                 cell.run(source, lambda: self._closed or (cancel is not None and cancel.is_set()))
             finally:

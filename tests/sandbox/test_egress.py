@@ -1,10 +1,12 @@
 import threading
+import time
 
 import pytest
 
 from safefetch import Decision, Policy, PolicyError
 from safefetch.proxy import Limits
 from safefetch.sandbox import Sandbox
+from safefetch.sandbox.egress import MAX_LOOKUPS
 from safefetch.sandbox.traffic import MAX_KEPT, Traffic
 from tests.sandbox.support import eventually, footprint, is_running, output
 from tests.support.origin import authority, redirect, reply
@@ -96,6 +98,47 @@ def test_the_bytes_that_the_proxy_relays_are_capped(allow, origins):
     box = allow(origin.name, proxy_limits=Limits(max_total_bytes=500_000))
     assert box.run(CLIENTS["urllib"].format(origin.serve(reply(b"x" * 100_000)))).ok
     assert not box.run(CLIENTS["urllib"].format(origin.serve(reply(b"x" * 900_000)))).ok
+
+
+def test_the_proxys_cpu_time_is_the_cells(allow, origins):
+    def spend(_):
+        end = time.thread_time() + 0.6
+        while time.thread_time() < end:
+            pass
+
+    box = allow(on_decision=spend, cpu_seconds=0.5)
+    result = box.run(CLIENTS["urllib"].format(origins.start().url))
+    assert result.exceeded == "cpu_seconds"
+    assert result.cpu_seconds > 0.5
+
+
+def test_abandoned_lookups_take_few_of_the_applications_threads(start, origins):
+    origin, asked, release = origins.start(), [], threading.Event()
+
+    def resolver(host):
+        if host == origin.name:
+            return origins.resolve(host)
+        asked.append(host)
+        release.wait(30)
+        return []
+
+    box = start(policy=origins.policy(allow_hosts=["*"]), resolver=resolver)
+    code = f"""
+        import http.client
+        for n in range({3 * MAX_LOOKUPS}):
+            client = http.client.HTTPConnection('127.0.0.1', 3128)
+            client.request('GET', f'http://silent-{{n}}.example.com:{origin.port}/')
+            client.sock.settimeout(0.01)
+            try: client.getresponse()
+            except TimeoutError: client.close()
+    """
+    try:
+        output(box, code)
+        eventually(lambda: len(asked) >= MAX_LOOKUPS)
+        assert len(asked) == MAX_LOOKUPS
+    finally:
+        release.set()
+    assert output(box, CLIENTS["urllib"].format(origin.url)) == "hello"
 
 
 def test_closing_ends_the_proxy_and_its_connections(allow, origins):
