@@ -60,8 +60,14 @@ class AsyncSandbox:
         return await self._call(self._sandbox.list_files)
 
     async def aclose(self) -> None:
-        with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(self._sandbox.close, limiter=anyio.CapacityLimiter(1))
+        close = self._sandbox.close
+        try:
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(close, limiter=anyio.CapacityLimiter(1))
+        except BaseException:
+            # asyncio's own cancellation passes the shield, perhaps before the thread has begun.
+            threading.Thread(target=close, name="safefetch-close").start()
+            raise
 
     async def _call(self, function: Callable[[], T]) -> T:
         return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=self._turns)

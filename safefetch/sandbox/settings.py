@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -55,6 +56,9 @@ class Settings:
                 "a sandbox's policy needs allow_hosts: list the hosts that its code may reach, "
                 'write ["*"] for any public host, or give no policy for no network'
             )
+        for name in ("on_audit", "on_decision"):
+            if inspect.iscoroutinefunction(getattr(self, name)):
+                raise TypeError(f"{name} must be a plain function: nothing would await it")
         self.env = dict(self.env)
         for name, value in self.env.items():
             are_text = isinstance(name, str) and isinstance(value, str)

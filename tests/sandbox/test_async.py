@@ -5,7 +5,7 @@ import anyio
 import pytest
 
 from safefetch.sandbox import AsyncSandbox, SandboxError, SandboxUnavailable
-from tests.sandbox.support import children, footprint
+from tests.sandbox.support import children, eventually, footprint
 
 pytestmark = pytest.mark.usefixtures("can_sandbox")
 SLEEP = "import time\ntime.sleep(50)"
@@ -61,6 +61,24 @@ def test_asyncios_own_timeout():
         return directories
 
     assert not any(map(os.path.exists, asyncio.run(main())))
+
+
+def test_a_cancellation_that_arrives_as_the_block_ends():
+    async def main():
+        async with box:
+            directories.extend(footprint(box._sandbox)[1])
+            asyncio.current_task().cancel()
+
+    box, directories = AsyncSandbox(), []
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(main())
+    eventually(lambda: not any(map(os.path.exists, directories)))
+
+
+@pytest.mark.parametrize("name", ["on_audit", "on_decision"])
+def test_a_callback_that_would_never_be_awaited_is_refused(name):
+    with pytest.raises(TypeError, match=f"{name} must be a plain function"):
+        AsyncSandbox(**{name: asyncio.Queue().put})
 
 
 @pytest.mark.anyio
