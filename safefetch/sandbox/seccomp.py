@@ -54,6 +54,8 @@ _ALLOWED = {
     """,
     "facts": "clock_getres clock_gettime getrandom gettimeofday sysinfo time times uname",
 }
+# Copying a file copies its attributes, and `shutil` forgives only this error, not ENOSYS.
+_UNSUPPORTED = "setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr"
 
 _EVERY_BIT = (1 << 64) - 1
 _INT_BITS = (1 << 32) - 1
@@ -108,6 +110,8 @@ def program() -> bytes:
         if number != -1:  # newer than this libseccomp
             tests = [pyseccomp.Arg(at, pyseccomp.MASKED_EQ, *masked) for at, *masked in conditions]
             allowlist.add_rule(pyseccomp.ALLOW, number, *tests)
+    for name in _UNSUPPORTED.split():
+        allowlist.add_rule(pyseccomp.ERRNO(errno.ENOTSUP), name)
     with open(os.memfd_create("seccomp"), "w+b", buffering=0) as file:
         allowlist.export_bpf(file)
         file.seek(0)

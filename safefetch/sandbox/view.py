@@ -19,6 +19,8 @@ _ETC_ENTRIES = (
     "crypto-policies",
     "fonts",
     "ld.so.cache",
+    "mime.types",
+    "os-release",
     "pki/ca-trust/extracted",
     "pki/tls/cert.pem",
     "pki/tls/certs",

@@ -2,6 +2,8 @@ import dataclasses
 import hashlib
 import json
 import logging
+import mimetypes
+import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -176,6 +178,23 @@ def test_the_standard_library_and_shell_tools_run(box):
         subprocess.run([sys.executable, '-c', 'import httpx'], check=True)
     """
     assert output(box, code) == "b'hi' sandbox\nt"
+
+
+def test_a_file_with_extended_attributes_can_be_copied(start, tmp_path):
+    (labelled := tmp_path / "labelled").write_text("x")
+    labelled.chmod(0o644)
+    try:
+        os.setxattr(labelled, "user.origin", b"download")
+    except OSError as error:
+        pytest.skip(str(error))
+    box = start(read_only=[labelled])
+    output(box, f"import shutil\nshutil.copy2('{labelled}', 'copy')")
+    assert box.read_file("copy") == b"x"
+
+
+def test_media_types_are_the_systems(box):
+    found = output(box, "import mimetypes\nprint(mimetypes.guess_type('a.xlsx'))")
+    assert found == str(mimetypes.guess_type("a.xlsx"))
 
 
 def test_calls_from_threads_take_turns(box):
