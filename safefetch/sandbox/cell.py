@@ -136,7 +136,8 @@ class Cell:
         """The quota behind a failure, for those that make a call fail rather than kill."""
         if self._cgroup.refused_forks() > self._refusals_before:
             return "processes"
-        return "disk_bytes" if self._had_disk and not self._has_disk() else None
+        filled = self._had_disk and not self._has_disk()
+        return "disk_bytes" if filled or messages.blames_disk(self.stderr) else None
 
     def _has_disk(self) -> bool:
         return os.fstatvfs(self._jail.scratch).f_bavail > 0

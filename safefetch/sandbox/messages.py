@@ -70,3 +70,9 @@ def hint_in(stderr: bytes | bytearray) -> QuotaName | None:
     """The hint for a program that replaced the interpreter, and so left only a traceback."""
     last_line = stderr[-1000:].rstrip().rpartition(b"\n")[2]
     return next((name for text, name in _LAST_LINES.items() if text in last_line), None)
+
+
+def blames_disk(stderr: bytes | bytearray) -> bool:
+    """Whether a child process or SQLite reported a full disk, which their errors do not carry."""
+    end = stderr[-4000:]
+    return b"No space left on device" in end or b"database or disk is full" in end

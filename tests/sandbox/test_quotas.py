@@ -96,10 +96,13 @@ def test_one_disk_quota_covers_every_writable_folder(start):
         "import tempfile\nwith tempfile.TemporaryFile() as file: file.write(bytes(2 << 20))",
         "import subprocess\nsubprocess.check_call('head -c 2000000 /dev/zero >file', shell=True)",
         "try: open('f', 'wb').write(bytes(2 << 20))\nexcept OSError as e: raise ValueError from e",
+        "import sqlite3\nsqlite3.connect('d').execute('create table t as select zeroblob(3e6)')",
+        "import subprocess\nsubprocess.check_call('seq 999999 >f || ! rm f', shell=True)",
     ],
 )
 def test_a_full_disk_is_named_however_it_shows(start, code):
-    assert start(disk_bytes=MB).run(code).exceeded == "disk_bytes"
+    box = start(disk_bytes=MB)
+    assert [box.run(code).exceeded for _ in range(2)] == ["disk_bytes"] * 2
 
 
 @pytest.mark.parametrize(
