@@ -164,7 +164,8 @@ class Streams:
     def restore(self) -> None:
         for name, own in self._objects.items():
             try:
-                (stream := getattr(sys, name)).flush()
+                stream = getattr(sys, name)
+                stream.flush()
                 if stream is not own and stream.fileno() < 3:
                     self._wrappers.append(stream)  # dropped, it would close what it wraps
             except Exception:  # closed, or not a file

@@ -29,8 +29,8 @@ _STOP_SECONDS = 10
 
 def _rationed(resolver: Resolver) -> Resolver:
     """Keep a sandbox from filling the lookup threads, which the whole application shares."""
-    if inspect.iscoroutinefunction(resolver):
-        return resolver
+    if inspect.iscoroutinefunction(resolver) or not callable(resolver):
+        return resolver  # the first takes no thread, and the proxy names the fault of the second
     slots = asyncio.Semaphore(MAX_LOOKUPS)
 
     async def look_up(host: str) -> list[str]:

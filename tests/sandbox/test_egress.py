@@ -172,6 +172,11 @@ def test_an_upstream_proxy_is_used(allow, origins):
     assert origin.connections == 0
 
 
+def test_a_resolver_that_cannot_be_called_is_named(start):
+    with pytest.raises(TypeError, match="resolver must be a callable"):
+        start(policy=Policy(allow_hosts=[]), resolver="system")
+
+
 def test_a_policy_must_list_its_hosts():
     with pytest.raises(PolicyError, match="needs allow_hosts"):
         Sandbox(policy=Policy())
