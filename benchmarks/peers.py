@@ -6,6 +6,7 @@ import itertools
 import sys
 
 import aiohttp
+import httpcore
 import httpx
 import httpx2
 import safehttpx
@@ -65,6 +66,24 @@ class Contenders:
     def async_ssrfguard(self):
         return self._async(ssrfguard.httpx.AsyncClient(policy=self.their_policy))
 
+    def roomy_ssrfguard(self):
+        limits = httpx.Limits(max_connections=100, max_keepalive_connections=100)
+        return self._async(ssrfguard.httpx.AsyncClient(policy=self.their_policy, limits=limits))
+
+    def httpcore(self):
+        """The floor for any client that lets httpcore speak: no pool, no checks, no httpx."""
+        context, idle = trust(), []
+        self.stack.callback(lambda: [self.runner.run(each.aclose()) for each in idle])
+
+        async def get(url):
+            origin = httpcore.URL(url).origin
+            connection = idle.pop() if idle else httpcore.AsyncHTTPConnection(origin, context)
+            response = await connection.request("GET", url)
+            idle.append(connection)
+            return response.content
+
+        return get
+
     def httpx(self):
         return self._sync(httpx.Client())
 
@@ -94,6 +113,8 @@ class Contenders:
 NAMES = {
     "ssrfguard": "ssrfguard",
     "async_ssrfguard": "ssrfguard",
+    "roomy_ssrfguard": "ssrfguard, keeping 100 idle as we do",
+    "httpcore": "bare httpcore connections",
     "safehttpx": "safehttpx",
     "httpx": "unguarded httpx",
     "httpx2": "unguarded httpx2",
@@ -103,9 +124,9 @@ NAMES = {
 ROWS = [
     ("`Fetcher`, 1 kB, keep-alive", "fetcher", "ssrfguard httpx", 1000, 1, 500, False),
     ("`AsyncFetcher`, 1 kB, one at a time", "async_fetcher", "async_ssrfguard aiohttp", 1000, 1, 400, False),
-    ("`AsyncFetcher`, 1 kB, 50 at once", "async_fetcher", "async_ssrfguard httpx2 aiohttp", 1000, 50, 500, False),
+    ("`AsyncFetcher`, 1 kB, 50 at once", "async_fetcher", "async_ssrfguard roomy_ssrfguard httpx2 httpcore aiohttp", 1000, 50, 500, False),
     ("`AsyncFetcher`, 100 kB, 50 at once", "async_fetcher", "httpx2 aiohttp", 100_000, 50, 500, False),
-    ("`AsyncSafeTransport`, 1 kB, 50 at once", "async_transport", "async_ssrfguard", 1000, 50, 500, False),
+    ("`AsyncSafeTransport`, 1 kB, 50 at once", "async_transport", "async_ssrfguard roomy_ssrfguard", 1000, 50, 500, False),
     ("`AsyncFetcher`, 100 kB, a new host each time, 20 at once", "async_fetcher", "async_ssrfguard aiohttp", 100_000, 20, 200, True),
     ("`safe_fetch(url)` called repeatedly, 1 kB", "safe_fetch", "safehttpx", 1000, 1, 300, False),
     ("`SafeTransport`, 1 kB, keep-alive", "transport", "ssrfguard httpx", 1000, 1, 500, False),

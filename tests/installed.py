@@ -9,7 +9,7 @@ from pathlib import Path
 
 import safefetch
 
-BRINGS = {"mcp": {"read", "httpx2"}, "sandbox": {"proxy"}}
+BRINGS = {"mcp": {"read", "httpx2"}}
 MODULES = {"httpx2": "httpx2", "proxy": "proxy", "read": "reader", "sandbox": "sandbox"}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, cast
 
 import h11
@@ -22,6 +22,16 @@ from safefetch.rules.url import Url
 _PROTOCOL_ERRORS = (httpcore.RemoteProtocolError, httpcore.LocalProtocolError, h11.ProtocolError)
 _HEAD_TOO_LARGE = 431
 _MOST_CHUNKS_TO_DISCARD = 64
+_NO_LOCK = nullcontext()
+
+
+def _drop_state_lock(core: Any) -> None:
+    """The pool lends a connection to one request at a time, so httpcore's lock guards nothing,
+    and its two turns of the event loop are a tenth of a small fetch. These names are private
+    to httpcore: if they change, only that time is lost."""
+    inner = getattr(core, "_connection", None)
+    if inner is not None:
+        inner._state_lock = _NO_LOCK
 
 
 class Connection:
@@ -58,6 +68,7 @@ class Connection:
         try:
             if self._is_async:
                 response = await self._core.handle_async_request(core_request)
+                _drop_state_lock(self._core)
             else:
                 response = self._core.handle_request(core_request)
         except _PROTOCOL_ERRORS as error:

@@ -26,7 +26,8 @@ from safefetch.rules.url import parse_url
 # httpx copies a request's extensions to the request that a redirect asks for.
 CHAIN_KEY = "safefetch.chain"
 _PASSED_ON = ("timeout", "trace")
-_HTTPX_LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=20)
+# httpx keeps only 20 idle, because its pool slows down with each one. Ours does not.
+_DEFAULT_LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=100)
 
 
 class TransportOptions(Settings, total=False):
@@ -54,7 +55,7 @@ class Guard:
         self._send_credentials = options.get("send_credentials", True)
         self._byte_stream = byte_stream
         self._ledger = CookieLedger()
-        self.pool = Pool(options.get("limits") or _HTTPX_LIMITS)
+        self.pool = Pool(options.get("limits") or _DEFAULT_LIMITS)
         self._engine = Engine(route_from(options), self.pool, options.get("on_decision"))
 
     async def send(self, request: Any, runtime: Runtime) -> Exchange:

@@ -1,0 +1,182 @@
+"""Coverage-guided fuzzing of the parsers that we wrote.
+
+    python -m tests.fuzz [SECONDS [TARGET]]
+
+A target may raise only its parser's documented error, and checks what it can of the result.
+"""
+
+import contextlib
+import ssl
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+import atheris
+import h11
+
+with atheris.instrument_imports(include=["safefetch"]):
+    from safefetch import Blocked, Policy, PolicyError
+    from safefetch.proxy.config import parse_config
+    from safefetch.proxy.parsing import RequestParser, ResponseParser
+    from safefetch.rules.client_hello import read_hello
+    from safefetch.rules.cookies import ChainJar
+    from safefetch.rules.forwarding import BadMessage, plain_destination, tunnel_destination
+    from safefetch.rules.framing import Framing, TooMuchFraming
+    from safefetch.rules.patterns import parse_pattern
+    from safefetch.rules.url import parse_url
+    from safefetch.sandbox import messages
+
+
+def host_pattern(data):
+    try:
+        pattern = parse_pattern(data.decode(errors="surrogateescape"))
+    except ValueError as error:
+        assert type(error) is ValueError
+    else:
+        assert parse_pattern(str(pattern)) == pattern
+
+
+def policy_file(data):
+    try:
+        table = tomllib.loads(data.decode())
+    except (ValueError, RecursionError):
+        return
+    with contextlib.suppress(PolicyError):
+        policy = Policy.from_mapping(table)
+        assert Policy.from_mapping(policy.__reduce__()[1][0]) == policy
+    if "secret_file" not in repr(table):  # it would be opened
+        with contextlib.suppress(PolicyError):
+            parse_config(table)
+
+
+def halves(data):
+    """The first byte says where the rest is split."""
+    cut = 1 + (data[0] if data else 0)
+    return data[1:cut], data[cut:]
+
+
+def proxy_request(data):
+    parser = RequestParser(4096)
+    with contextlib.suppress(BadMessage, Blocked):
+        for piece in halves(data):
+            parser.buffer += piece
+            while True:
+                if parser.in_body:
+                    parser.next_body()
+                if parser.in_body or (request := parser.next_request()) is None:
+                    break
+                if request.method == b"CONNECT":
+                    tunnel_destination(request.target)
+                    return
+                _, path = plain_destination(request.target)
+                forwarded = b"%b %b HTTP/1.1%b" % (request.method, path, request.fields.lines)
+                assert forwarded.count(b"\r") == forwarded.count(b"\n") == forwarded.count(b"\r\n")
+                assert b"\r\n\r\n" not in forwarded + b"\r\n" and b"\0" not in forwarded
+
+
+def proxy_response(data):
+    parser = ResponseParser()
+    with contextlib.suppress(BadMessage):
+        for piece in halves(data):
+            parser.buffer += piece
+            while not parser.in_body and (response := parser.next_response(b"GET")):
+                assert b"\r\nproxy-status" not in response.head.lower()
+                assert response.head.count(b"\n") == response.head.count(b"\r\n")
+            if parser.in_body:
+                parser.next_body()
+
+
+def server_name(data):
+    hello = read_hello(data)
+    if hello is not None and hello.server_name is not None:
+        assert read_hello(data + b"more") == hello
+        assert hello.server_name.isprintable() and " " not in hello.server_name
+
+
+def sandbox_message(data):
+    messages.hint_in(data)
+    with contextlib.suppress(messages.BadMessage):
+        assert -64 <= messages.parse_reply(data, 1).exit_code <= 255
+
+
+def response_framing(data):
+    """It must agree with h11 on whether anything follows a response."""
+    framing, parser, body_bytes = Framing(), h11.Connection(h11.CLIENT), 0
+    parser.send(h11.Request(method="GET", target="/", headers=[("Host", "a")]))
+    with contextlib.suppress(TooMuchFraming, h11.RemoteProtocolError):
+        for piece in filter(None, halves(data)):
+            framing.feed(piece)
+            parser.receive_data(piece)
+            while (event := parser.next_event()) is not h11.NEED_DATA:
+                body_bytes += len(event.data) if isinstance(event, h11.Data) else 0
+                if isinstance(event, h11.EndOfMessage):
+                    assert framing.is_exactly_one_response(body_bytes) != bool(
+                        parser.trailing_data[0]
+                    )
+                    return
+
+
+def set_cookie(data):
+    jar, url = ChainJar(), parse_url("https://www.a.test/x/y")
+    jar.store(url, [data])
+    assert not any(byte in b";\r\n\0" for pair in jar.pairs_for(url) for byte in pair)
+    assert jar.pairs_for(parse_url("https://b.test/x/y")) == []
+
+
+def client_hello():
+    outgoing = ssl.MemoryBIO()
+    session = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(
+        ssl.MemoryBIO(), outgoing, False, "a.b"
+    )
+    with contextlib.suppress(ssl.SSLWantReadError):
+        session.do_handshake()
+    return outgoing.read()
+
+
+CHUNKS = b"Transfer-Encoding: chunked\r\n\r\n2;a=b\r\nhi\r\n0\r\nT: 1\r\n\r\n"
+RESPONSES = [
+    b"\x09HTTP/1.1 103 x\n\nHTTP/1.1 200 OK\r\nProxy-Status: a\r\n b\r\n" + CHUNKS,
+    b"\x09HTTP/1.0 200 OK\r\nContent-Length: 2\r\nConnection: keep-alive\r\n\r\nhi",
+]
+SEEDS = {
+    host_pattern: ["*.bücher.test:80".encode(), b"[::ffff:1.2.3.4]:1", b"0x7f.1", b"xn--53h"],
+    policy_file: [
+        b'allow_hosts=["a:1"]\ndeny_networks=["10.0.0.0/8","::1"]\nallow_ports=[1]',
+        b'proxy="http://u:p@a"\n[limits]\nidle_seconds=1.5\n[clients.a]\nsecret_env="PATH"',
+    ],
+    proxy_request: [
+        b"\x09POST http://u@a.test:81/x?y HTTP/1.1\r\nHost: a\r\nConnection: x\r\n" + CHUNKS,
+        b"\x09PUT http://[::1] HTTP/1.0\r\nContent-Length: 1\r\n\r\nx",
+        b"\x09CONNECT ::1:443 HTTP/1.1\r\n\r\n",
+    ],
+    proxy_response: RESPONSES,
+    server_name: [client_hello()],
+    sandbox_message: [b"\0\0\0\1\0\0\0", b"x\nOSError: [Errno 24]\n"],
+    response_framing: RESPONSES,
+    set_cookie: [b"a=1; Domain=.a.test; Path=/x; Secure; Expires=Thu, 01-Jan-2970 00:00:01 +0100"],
+}
+
+
+def main(seconds="60", name=None):
+    if name is None:
+        for target in SEEDS:
+            command = [sys.executable, "-m", "tests.fuzz", seconds, target.__name__]
+            result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            print(target.__name__, *result.stderr.splitlines()[-1:], flush=True)
+            if result.returncode:
+                sys.exit(result.stdout + result.stderr[-3000:])
+        return
+    target = globals()[name]
+    corpus = Path(tempfile.gettempdir(), "safefetch-fuzz", name)
+    corpus.mkdir(parents=True, exist_ok=True)
+    for number, seed in enumerate(SEEDS[target]):
+        (corpus / f"seed{number}").write_bytes(seed)
+    flags = [f"-max_total_time={seconds}", "-timeout=2", f"-artifact_prefix={corpus}-"]
+    atheris.Setup([sys.argv[0], str(corpus), *flags], atheris.instrument_func(target))
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
