@@ -26,13 +26,16 @@ _MAX_TOKEN_BYTES = 128
 _TOKEN = TOKEN_HEADER.lower()
 
 _HOP_BY_HOP = frozenset({b"keep-alive", b"te", b"trailer", b"upgrade", b"http2-settings"})
-_SINGLE = frozenset({b"content-length", b"host", b"proxy-authorization", _TOKEN})
-_LISTS = frozenset({b"connection", b"transfer-encoding", b"proxy-connection", b"proxy-status"})
+_SINGLE = frozenset({b"host", b"proxy-authorization", _TOKEN})  # read in requests only
+_LISTS = frozenset(
+    {b"connection", b"content-length", b"transfer-encoding", b"proxy-connection", b"proxy-status"}
+)
 _PASS, _DROP = b"", b"-"
 
 _FIELD_NAME = re.compile(WORD + rb"{1,256}")
 _REQUEST = re.compile(rb"(%b{1,32}+) ([!-~\x80-\xff]++) HTTP/(.*)" % WORD, re.DOTALL)
 _STATUS_LINE = re.compile(rb"HTTP/1\.([01]) {1,8}([1-9]\d\d)(?: ([\t -~\x80-\xff]{0,1024}))?")
+_BARE_CR = re.compile(rb"\r(?=[^\n])")
 _FOLD = re.compile(rb"\r?\n[ \t]+")
 _SPACE_BEFORE_COLON = re.compile(rb"(\n%b++)[ \t]++:" % WORD)
 _ABSOLUTE_FORM = re.compile(rb"([A-Za-z][A-Za-z0-9+.-]{0,31}://)([^/?#]*+)/?([^#]*+)")
@@ -114,6 +117,7 @@ def _read_fields(source: bytes) -> Fields:
 
 def read_response(head: bytes, method: bytes) -> Response:
     """`head` is without the blank line, and answers a request with this `method`."""
+    head = _BARE_CR.sub(b" ", head)  # as a line end, it would let a value add a header
     lines = head.splitlines()
     if not lines or 0 in head:
         raise BadMessage("its head is empty or holds a NUL")
@@ -123,7 +127,7 @@ def read_response(head: bytes, method: bytes) -> Response:
     except BadMessage:
         if len(lines) > _MAX_LINES:
             raise
-        lines = _mended(head)
+        lines = _SPACE_BEFORE_COLON.sub(rb"\1:", _FOLD.sub(b" ", head)).splitlines()
         head, read, keeps_alive = _sort_fields(status_line, lines, _response_role, is_http11)
     length, is_chunked = None, b"transfer-encoding" in read
     if status < 200 or status == 204:
@@ -131,7 +135,10 @@ def read_response(head: bytes, method: bytes) -> Response:
     elif is_chunked:
         _check_chunked(read, is_http11)
     elif b"content-length" in read:
-        length = _length(read[b"content-length"])
+        value = read[b"content-length"]
+        if not value.isdigit():  # a length may be repeated (RFC 9110 section 8.6)
+            value = b",".join({each.strip(b" \t") for each in value.split(b",")})
+        length = _length(value)
         head = b"%b\r\nContent-Length: %d" % (head, length)
     if status == 304 or method == b"HEAD":
         length, is_chunked = 0, False
@@ -184,16 +191,6 @@ def _read_status_line(line: bytes) -> tuple[int, bool, bytes]:
     return int(status), minor == b"1", b"HTTP/1.1 %b %b" % (status, phrase)
 
 
-def _mended(head: bytes) -> list[bytes]:
-    """The lines, unfolded, with no space before a colon, and each Content-Length once."""
-    lines = _SPACE_BEFORE_COLON.sub(rb"\1:", _FOLD.sub(b" ", head)).splitlines()
-    lengths = [line for line in lines if line[:15].lower() == b"content-length:"]
-    distinct = {line[15:].strip(): line for line in lengths}
-    return [line for line in lines if line[:15].lower() != b"content-length:"] + [
-        *distinct.values()
-    ]
-
-
 def _sort_fields(
     first_line: bytes, lines: list[bytes], role_of: Callable[[bytes], bytes], is_http11: bool
 ) -> tuple[bytes, dict[bytes, bytes], bool]:
@@ -235,7 +232,7 @@ def _check_chunked(read: dict[bytes, bytes], is_http11: bool) -> None:
 
 def _length(value: bytes) -> int:
     if not value.isdigit() or len(value) > 18:
-        raise BadMessage("its Content-Length is not a number")
+        raise BadMessage("its Content-Length is not one number")
     return int(value)
 
 
@@ -245,13 +242,15 @@ def _response_role(name: bytes) -> bytes:
     if not _FIELD_NAME.fullmatch(name):
         raise BadMessage("a header's name is malformed or too long")
     name = name.lower()
-    if name in _SINGLE or name in _LISTS:
+    if name in _LISTS:
         return name
     name = name.replace(b"_", b"-")  # some servers read Transfer_Encoding as the real thing
-    is_dropped = name in _HOP_BY_HOP | _SINGLE | _LISTS or name.startswith(b"proxy-")
+    is_dropped = name in _HOP_BY_HOP | _LISTS or name.startswith(b"proxy-")
     return _DROP if is_dropped else _PASS
 
 
 @lru_cache(maxsize=1024)
 def _request_role(name: bytes) -> bytes:
+    if name.lower() in _SINGLE:
+        return name.lower()
     return _response_role(name) or (_DROP if reach_of(name) is Reach.INTERNAL else _PASS)
