@@ -29,6 +29,8 @@ def read_hello(data: bytes) -> Hello | None:
         if data[0] not in _OTHER_RECORDS or data[1:2] not in (b"", b"\x03"):
             return NOT_TLS
         return MALFORMED if len(data) > 1 else None  # a server may skip it and read a hello
+    if data[5:6] not in (b"", b"\x01") and data[1] != 3 and any(data[3:5]):
+        return NOT_TLS  # MySQL and MongoDB begin with a length, whose first byte may be 22
     try:
         message = _first_message(data)
         return None if message is None else Hello(True, _server_name(message))

@@ -6,7 +6,6 @@ import contextlib
 import http.client
 import io
 import socket
-import ssl
 import struct
 import threading
 import time
@@ -31,14 +30,6 @@ def credentials(name, secret):
 
 def request(target, *headers, method="GET", version="1.1"):
     return "\r\n".join([f"{method} {target} HTTP/{version}", *headers, "", ""]).encode()
-
-
-def client_hello(name):
-    outgoing, context = ssl.MemoryBIO(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False
-    with contextlib.suppress(ssl.SSLWantReadError):
-        context.wrap_bio(ssl.MemoryBIO(), outgoing, server_hostname=name).do_handshake()
-    return outgoing.read()
 
 
 def read_all(sock):

@@ -6,7 +6,8 @@ import socket
 
 import pytest
 
-from tests.proxy.rig import client_hello, eventually, request, reset
+from tests.proxy.rig import eventually, request, reset
+from tests.rules.hellos import client_hello
 from tests.support.origin import BODY, CHUNKED, chunk, head, reply
 
 

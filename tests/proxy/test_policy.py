@@ -9,7 +9,8 @@ import pytest
 from safefetch import Blocked, Policy, PolicyError, safe_fetch
 from safefetch.net import route
 from safefetch.proxy import Access, Client, Proxy, gate
-from tests.proxy.rig import client_hello, credentials, eventually, is_cut, read_all, request
+from tests.proxy.rig import credentials, eventually, is_cut, read_all, request
+from tests.rules.hellos import client_hello
 from tests.support.origin import BODY, CHUNKED, chunk, head, reply
 
 ALICE, BOB = credentials("alice", "a:é"), credentials("bob", "b")
