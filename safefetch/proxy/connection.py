@@ -26,6 +26,7 @@ from safefetch.rules.url import Url
 MAX_IDLE_ORIGINS = 4
 IDLE_ORIGIN_SECONDS = 30.0
 LINGER_SECONDS = 5.0
+QUIET_SECONDS = 1.0
 
 
 class Connection(Channel):
@@ -70,6 +71,10 @@ class Connection(Channel):
             self._tunnel.client_ended()
         else:
             self.advance()
+        if self.relay is not None:
+            # A half-close and a client that has gone look alike until something is sent to it.
+            self._last_progress = monotonic()
+            self.hub.set_abandoned(self, not self.backlog)
 
     def on_lost(self) -> None:
         self.abort()
@@ -227,6 +232,10 @@ class Connection(Channel):
             patience = LINGER_SECONDS
         elif self._awaits_head and not self.backlog:
             patience = limits.header_seconds
+        elif self.has_ended and not self.backlog:
+            patience = min(patience, limits.half_closed_seconds)
+            if now - self._last_progress >= QUIET_SECONDS:
+                self.hub.set_abandoned(self, True)
         if now - self._last_progress >= patience:
             self._time_out()
         elif self._tunnel is not None:
@@ -265,6 +274,8 @@ class Connection(Channel):
         self._bytes += size
         self._last_progress = monotonic()
         hub = self.hub
+        if self.has_ended:
+            hub.set_abandoned(self, False)
         each, total = hub.limits.max_connection_bytes, hub.limits.max_total_bytes
         if each is not None and self._bytes > each:
             self._exceed(Reason.TOO_MANY_BYTES, f"max_connection_bytes={each}")

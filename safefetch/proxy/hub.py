@@ -28,8 +28,10 @@ class Hub:
         self.is_draining = False
         self.emptied = asyncio.Event()  # once it is draining
         self._per_client: dict[str, int] = {}
-        # Those that have sent no request yet, or are only lingering: the first to make room.
+        # Those that have sent no request yet, or are only lingering: they too make room.
         self._spare: dict[Connection, None] = {}
+        # By client, those that have ended their side and gone quiet. Most have given up.
+        self._abandoned: dict[str, dict[Connection, None]] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     @cached_property
@@ -44,9 +46,10 @@ class Hub:
 
     def admit(self, connection: Connection) -> bool:
         if len(self.connections) >= self.limits.max_connections:
-            if not self._spare:
+            expendable = next(iter(self._abandoned.values()), self._spare)
+            if not expendable:
                 return False
-            next(iter(self._spare)).turn_away()
+            next(iter(expendable)).turn_away()
         self.accepted += 1
         self.connections[connection] = self._spare[connection] = None
         if self._timer is None:
@@ -58,7 +61,9 @@ class Hub:
         if self.connections[connection] == client:
             return True
         if self._per_client.get(client, 0) >= self.limits.max_connections_per_client:
-            return False
+            if client not in self._abandoned:
+                return False
+            next(iter(self._abandoned[client])).turn_away()
         self._unassign(connection)
         self.connections[connection] = client
         self._per_client[client] = self._per_client.get(client, 0) + 1
@@ -68,6 +73,17 @@ class Hub:
         if connection in self.connections:
             self._unassign(connection)
             self.connections[connection] = self._spare[connection] = None
+
+    def set_abandoned(self, connection: Connection, is_abandoned: bool) -> None:
+        client = self.connections.get(connection)
+        if client is None:
+            return
+        if is_abandoned:
+            self._abandoned.setdefault(client, {})[connection] = None
+        elif client in self._abandoned:
+            self._abandoned[client].pop(connection, None)
+            if not self._abandoned[client]:
+                del self._abandoned[client]
 
     def release(self, connection: Connection) -> None:
         if connection in self.connections:
@@ -94,6 +110,8 @@ class Hub:
             self.poller.close()
 
     def _unassign(self, connection: Connection) -> None:
+        if self._abandoned:
+            self.set_abandoned(connection, False)
         client = self.connections[connection]
         if client is None:
             del self._spare[connection]

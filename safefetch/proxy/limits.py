@@ -18,6 +18,7 @@ class Limits:
     header_seconds: float = 10
     connect_seconds: float = 10
     idle_seconds: float = 300
+    half_closed_seconds: float = 15  # the idle time of a client that has ended its side
     max_connection_bytes: int | None = None
     max_connection_seconds: float | None = None
     max_total_bytes: int | None = None  # over the life of the proxy
@@ -37,5 +38,6 @@ class Limits:
     @property
     def tick_seconds(self) -> float:
         """How often deadlines are checked, and so how late one may be met."""
-        shortest = min(self.header_seconds, self.idle_seconds, self.max_connection_seconds or inf)
+        waits = (self.header_seconds, self.idle_seconds, self.half_closed_seconds)
+        shortest = min(*waits, self.max_connection_seconds or inf)
         return min(max(shortest / 10, 0.01), 1.0)

@@ -76,7 +76,7 @@ UNKNOWN_CLIENT = Fault(
     "The proxy needs a client's name and secret, as in http://name:secret@host:port.",
 )
 SLOW_REQUEST = Fault(408, "http_request_error", "The request took too long to arrive.")
-SLOW_RESPONSE = Fault(504, "http_response_timeout", "The server sent nothing for idle_seconds.")
+SLOW_RESPONSE = Fault(504, "connection_read_timeout", "The server was silent for too long.")
 PROXY_IS_FULL = Fault(503, "connection_limit_reached", "The proxy is at max_connections.")
 CLIENT_IS_FULL = Fault(
     429, "connection_limit_reached", "This client is at max_connections_per_client."

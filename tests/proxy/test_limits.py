@@ -56,10 +56,45 @@ def test_idle_time(start, site, raw):
     tunnel, kept, uploading = proxy.tunnel(raw), proxy.connect(), proxy.connect()
     kept.ask(site.url)
     uploading.sendall(request(site.url, "Content-Length: 1", method="PUT"))
-    assert proxy.ask(site.serve(60)).fault == (504, "http_response_timeout")
+    assert proxy.ask(site.serve(60)).fault == (504, "connection_read_timeout")
     assert uploading.reply().status == 408
     assert is_cut(tunnel) and is_cut(kept)
     assert proxy.ask(site.serve(head("Content-Length: 9"), *[0.1, b"x"] * 9)).body == b"x" * 9
+
+
+@pytest.mark.parametrize("method", ["GET", "CONNECT"])
+def test_a_client_that_gives_up_on_a_silent_server_is_soon_forgotten(start, raw, method):
+    proxy = start(half_closed_seconds=0.2)
+    with proxy.tunnel(raw) if method == "CONNECT" else proxy.connect() as sock:
+        sock.sendall(request(raw.url))
+        server = raw.accept_request()
+    eventually(lambda: proxy.connections == 0)
+    assert is_cut(server)
+
+
+def test_a_half_closed_client_is_served_while_bytes_move(start, site):
+    sock = start(half_closed_seconds=1).connect()
+    sock.sendall(request(site.serve(head("Content-Length: 15"), *[0.1, b"x"] * 15)))
+    sock.shutdown(socket.SHUT_WR)
+    assert sock.reply().body == b"x" * 15
+
+
+@pytest.mark.parametrize("limit", ["max_connections", "max_connections_per_client"])
+def test_a_half_closed_client_gives_way_unless_it_is_being_served(
+    start, site, raw, limit, monkeypatch
+):
+    monkeypatch.setattr(connection, "QUIET_SECONDS", 60)
+    proxy = start(header_seconds=60, half_closed_seconds=60, **{limit: 2})
+    (served, server), (gone, silent) = [(proxy.tunnel(raw), raw.accept()) for _ in range(2)]
+    served.shutdown(socket.SHUT_WR)
+    assert is_cut(server)
+    server.sendall(b"a")
+    assert served.recv(1) == b"a"
+    gone.close()
+    assert is_cut(silent)
+    assert proxy.ask(site.url).body == BODY
+    server.sendall(b"b")
+    assert served.recv(1) == b"b"
 
 
 def test_clients_that_never_read_or_never_close_are_dropped(start, raw, monkeypatch):
