@@ -119,6 +119,7 @@ class Jail:
             lifeline, _ = pipe(lent, self._cleanup.enter_context(self._lifeline))
             self._watchdog = _spawn(["/bin/sh", "-c", _WATCHDOG, *arguments], stdin=lifeline)
         self._cleanup.callback(self._watchdog.wait)
+        self._cleanup.callback(self._lifeline.close)  # ends it too, if the kill is interrupted
         self._cleanup.callback(self._watchdog.kill)
 
     def _take_over(self, handover: int) -> None:
@@ -147,14 +148,16 @@ class Jail:
         """Let the sandbox run, with a new interpreter if it has none."""
         self.cgroup.thaw()
         if not self._has_interpreter:
+            self._has_interpreter = True  # first, since an interrupt lands after a system call
             os.write(self._revive, b"\0")
-            self._has_interpreter = True
 
     def end_interpreter(self) -> int:
         """Kill all that cells have started, and give the interpreter's exit code.
 
         The files stay. If process 1 does not confirm it, the whole sandbox ends instead.
         """
+        if not self._has_interpreter:  # an interrupt came before one was asked for
+            return -signal.SIGKILL
         self._has_interpreter = False
         deadline = time.monotonic() + _STOP_SECONDS
         while time.monotonic() < deadline:  # again, in case the interpreter was not yet forked

@@ -211,6 +211,29 @@ def test_a_start_that_runs_out_of_descriptors_at_any_point_leaves_nothing():
         assert len(children(pid)) == 2  # the first sandbox and its watchdog
 
 
+def interrupt_once(monkeypatch, owner, method):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(owner, method, interrupt)
+
+
+def test_an_interrupt_before_the_interpreter_starts_leaves_it_usable(box, monkeypatch):
+    interrupt_once(monkeypatch, box._jail.cgroup, "thaw")
+    with pytest.raises(KeyboardInterrupt):
+        box.run("print('never')")
+    assert output(box, "print(1)") == "1"
+
+
+def test_an_interrupt_while_closing_does_not_hang(box, monkeypatch):
+    left = footprint(box)
+    interrupt_once(monkeypatch, box._jail._watchdog, "send_signal")
+    with pytest.raises(KeyboardInterrupt):
+        box.close()
+    assert remains(*left) == []
+
+
 def test_a_sandbox_that_was_killed_from_outside_says_so(box):
     box.write_file("kept", b"x")
     for pid in footprint(box)[0]:
