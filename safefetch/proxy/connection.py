@@ -110,6 +110,8 @@ class Connection(Channel):
         elif parser.in_body and relay.origin is not None and not relay.origin.backlog:
             assert isinstance(relay, Exchange)
             relay.send_body(parser.next_body(), not parser.in_body)
+            if self.relay is not relay:
+                return
             has_room, is_starved = not relay.origin.backlog, parser.in_body
         else:
             has_room, is_starved = not parser.buffer, False

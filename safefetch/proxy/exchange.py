@@ -20,6 +20,7 @@ class Exchange(Relay):
     _token = ""
     _interim_responses = 0
     _is_chunking = False
+    _is_answered = False  # in full, while the upload goes on
 
     def start(self, path: bytes, idle: Origin | None) -> None:
         if self.url.scheme != "http":
@@ -39,8 +40,13 @@ class Exchange(Relay):
             self.connection.sips = self.connection.requests.has_tiny_chunks
             data = as_chunk(data) + LAST_CHUNK if is_last else as_chunk(data)
         self.origin.write(data)
+        if self._is_answered and not self._is_uploading():
+            self._finish(keeps_origin=False)
 
     def from_origin(self, data: bytes) -> None:
+        if self._is_answered:
+            self._finish(keeps_origin=False)
+            return
         connection = self.connection
         parser = connection.responses
         parser.buffer += data
@@ -65,7 +71,12 @@ class Exchange(Relay):
         if self._is_chunking:
             body = as_chunk(body) if parser.in_body else as_chunk(body) + LAST_CHUNK
         connection.write(head + body)
-        if not parser.in_body:
+        if parser.in_body:
+            return
+        # A server may accept an upload before it has read it all. After an error, it wants no more.
+        if self._is_uploading() and self._response.status < 300:
+            self._is_answered = True
+        else:
             self._finish(self._response.keeps_alive and not parser.buffer)
 
     def origin_ended(self) -> None:
@@ -79,8 +90,9 @@ class Exchange(Relay):
         self._finish(keeps_origin=False)
 
     def origin_lost(self) -> None:
-        # A server may close a kept connection at the very moment that it is used again.
-        if (
+        if self._is_answered:
+            self._finish(keeps_origin=False)
+        elif (  # a server may close a kept connection at the very moment that it is used again
             self._may_retry
             and self.request.fields.length == 0
             and self.request.method in _IDEMPOTENT
@@ -92,10 +104,15 @@ class Exchange(Relay):
                 self.connection.fail_with(error)
         else:
             why = f"{self.url.shown} closed the connection before its response was complete."
-            self.connection.fail(Fault(502, "connection_terminated", why))
+            has_begun = self.has_replied or self.connection.responses.buffer
+            error = "http_response_incomplete" if has_begun else "connection_terminated"
+            self.connection.fail(Fault(502, error, why))
 
     def origin_flushed(self) -> None:
-        self.connection.advance()
+        if self._is_answered and not self._is_uploading():
+            self._finish(keeps_origin=False)
+        else:
+            self.connection.advance()
 
     def _begin(self, origin: Origin) -> None:
         request, target, fields = self.request, self._path, self.request.fields.lines
@@ -140,6 +157,10 @@ class Exchange(Relay):
         if not self.keeps_client:
             return head + b"\r\nConnection: close\r\n\r\n"
         return head + (b"\r\n\r\n" if fields.is_http11 else b"\r\nConnection: keep-alive\r\n\r\n")
+
+    def _is_uploading(self) -> bool:
+        assert self.origin is not None
+        return self.connection.requests.in_body or bool(self.origin.backlog)
 
     def _finish(self, keeps_origin: bool) -> None:
         origin = self.origin

@@ -2,10 +2,11 @@
 
 import http.client
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.proxy.rig import eventually, is_cut, read_all, read_exactly, request
+from tests.proxy.rig import eventually, is_cut, read_all, read_exactly, request, reset
 from tests.support.origin import BODY, CHUNKED, HANG_UP, chunk, head, reply
 
 
@@ -188,6 +189,39 @@ def test_an_early_answer_reaches_a_client_that_is_still_sending(proxy, raw):
     sock.sendall(bytes(8_999_000))
     answer = sock.reply()
     assert (answer.status, answer.headers["Connection"]) == (413, "close")
+
+
+@pytest.mark.parametrize("size", [10, 20_000_000])
+@pytest.mark.parametrize("is_chunked", [False, True])
+def test_an_upload_that_was_accepted_early_still_arrives_whole(proxy, raw, size, is_chunked):
+    sock = proxy.connect()
+    framing = CHUNKED if is_chunked else f"Content-Length: {size}"
+    sock.sendall(request(raw.url, framing, method="POST"))
+    server = raw.accept_request()
+    server.sendall(reply(b"accepted", status=202))
+    assert sock.reply().body == b"accepted"
+    with ThreadPoolExecutor() as pool:
+        body = b"x" * size
+        pool.submit(sock.sendall, chunk(body) + chunk(b"") if is_chunked else body)
+        assert read_all(server).count(b"x") == size
+    assert is_cut(sock)
+
+
+@pytest.mark.parametrize("leave", [socket.socket.close, reset, lambda sock: sock.send(b"x")])
+def test_a_server_may_leave_after_accepting_early(proxy, raw, leave):
+    sock = proxy.connect()
+    sock.sendall(request(raw.url, "Content-Length: 9", method="POST"))
+    server = raw.accept_request()
+    server.sendall(reply())
+    assert sock.reply().body == BODY
+    leave(server)
+    assert read_all(sock) == b""
+    assert [line["decision"] for line in proxy.log] == ["allow"]
+
+
+def test_half_a_head_is_an_incomplete_response(proxy, site):
+    assert proxy.ask(site.serve(b"HTTP/1.1 2", HANG_UP)).fault == (502, "http_response_incomplete")
+    assert proxy.ask(site.serve(HANG_UP)).fault == (502, "connection_terminated")
 
 
 @pytest.mark.parametrize(("method", "status"), [("GET", 200), ("POST", 502)])
