@@ -15,7 +15,7 @@ from safefetch.net.pool import Pool
 from safefetch.net.route import Route
 from safefetch.net.runtime import Runtime, TimeUp
 from safefetch.net.upstream import check_forwarded, forwarding_headers
-from safefetch.rules.chain import Hop
+from safefetch.rules.chain import IDEMPOTENT_METHODS, Hop
 from safefetch.rules.decision import OnDecision, report_allow
 
 if TYPE_CHECKING:
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
     from safefetch.net.connection import Connection
 
-_IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 _NO_EXTENSIONS: Mapping[str, Any] = {}
 
 
@@ -85,7 +84,7 @@ class Engine:
             return await self._send_on(connection, hop, extensions)
         except (httpx.RemoteProtocolError, httpx.ReadError):
             request = hop.request
-            can_repeat = request.method in _IDEMPOTENT_METHODS and isinstance(request.body, bytes)
+            can_repeat = request.method in IDEMPOTENT_METHODS and isinstance(request.body, bytes)
             if connection.wire.framing.received or not can_repeat:
                 raise
         connection.close()

@@ -8,9 +8,9 @@ from safefetch.net.upstream import check_forwarded, forwarding_headers
 from safefetch.proxy.origin import Origin
 from safefetch.proxy.relay import Relay
 from safefetch.proxy.replies import Fault
+from safefetch.rules.chain import IDEMPOTENT_METHODS
 from safefetch.rules.forwarding import CHUNKED, LAST_CHUNK, BadMessage, Response, as_chunk
 
-_IDEMPOTENT = frozenset({b"GET", b"HEAD", b"OPTIONS", b"PUT", b"DELETE", b"TRACE"})
 _MAX_INTERIM_RESPONSES = 32
 
 
@@ -95,7 +95,7 @@ class Exchange(Relay):
         elif (  # a server may close a kept connection at the very moment that it is used again
             self._may_retry
             and self.request.fields.length == 0
-            and self.request.method in _IDEMPOTENT
+            and self.request.method.decode() in IDEMPOTENT_METHODS
         ):
             self._may_retry, self.origin = False, None
             try:

@@ -17,6 +17,7 @@ from safefetch.rules.decoding import decodable
 from safefetch.rules.headers import BODY_HEADERS, RawHeaders, Reach, reach_of, values_of
 from safefetch.rules.url import Url, parse_url
 
+IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 REDIRECT_STATUSES = frozenset({301, 302, 303, 307, 308})
 _NON_ASCII = re.compile(rb"[\x80-\xff]")
 
