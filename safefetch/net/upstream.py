@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import ssl
+from collections.abc import Callable
 from typing import NamedTuple
 
 import httpx
@@ -30,6 +31,8 @@ class Upstream(NamedTuple):
     headers: tuple[tuple[bytes, bytes], ...]  # its credentials among them
     resolves: bool
     ssl_context: ssl.SSLContext | None
+    # For tunnels whose server may speak first. Without it, bytes behind the 200 are an error.
+    on_early_data: Callable[[Stream, bytes], None] | None = None
 
     def __repr__(self) -> str:
         return f"Upstream({self.url.origin})"
@@ -83,8 +86,10 @@ async def request_tunnel(
                 parser.receive_data(data)
     except (h11.ProtocolError, TooMuchFraming):
         raise ConnectionError("its reply to CONNECT is not HTTP") from None
-    if event.status_code < 300 and parser.trailing_data[0]:
-        raise ConnectionError("data came through the tunnel before any was sent")
+    if event.status_code < 300 and (early := parser.trailing_data[0]):
+        if upstream.on_early_data is None:
+            raise ConnectionError("data came through the tunnel before any was sent")
+        upstream.on_early_data(stream, early)
     return event.status_code, event.headers.raw_items()
 
 
