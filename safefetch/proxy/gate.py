@@ -7,12 +7,14 @@ from dataclasses import replace
 from hashlib import sha256
 from hmac import compare_digest
 from time import monotonic
+from weakref import WeakKeyDictionary
 
 from safefetch.errors import Blocked
 from safefetch.net.on_asyncio import RUNTIME
 from safefetch.net.own_addresses import is_own
 from safefetch.net.resolver import Resolver
 from safefetch.net.route import Route
+from safefetch.net.stream import Stream
 from safefetch.proxy.access import Access, Client
 from safefetch.rules.budget import Budget
 from safefetch.rules.client_hello import NOT_TLS, Hello
@@ -37,6 +39,10 @@ class Gate:
         self.route = Route(
             enforced, resolver, proxy=access.proxy, proxy_resolves=access.proxy_resolves
         )
+        # What a server had already sent when an upstream proxy's 200 arrived.
+        self.early_data: WeakKeyDictionary[Stream, bytes] = WeakKeyDictionary()
+        if upstream := self.route.upstream:
+            self.route.upstream = upstream._replace(on_early_data=self.early_data.__setitem__)
         self.inspects_tunnels = inspects_tunnels(policy)
         # A caller's own resolver is asked every time: it knows best what may be kept.
         self._keeps_answers = resolver is None

@@ -94,11 +94,13 @@ class Relay(ABC):
             if connection.relay is not self:  # a resolver swallowed the cancellation
                 stream.close()
                 return
-            self.origin = Origin(stream, address, connection.hub)
+            origin = self.origin = Origin(stream, address, connection.hub)
             if self.gate is not gate:
                 self.gate.check_again(url, address)
-            self.origin.set_reading(True)
-            self._use(self.origin)
+            origin.set_reading(True)
+            self._use(origin)
+            if gate.route.upstream is not None and stream in gate.early_data:
+                origin.on_data(gate.early_data.pop(stream))
         except Exception as error:
             self._stop_dialling = None
             gate.forget(url)  # the host may have moved

@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from safefetch.proxy import Access, Client
-from tests.proxy.rig import eventually
-from tests.support.origin import reply, server_context
+from tests.proxy.rig import eventually, read_all, request
+from tests.support.origin import head, reply, server_context
 
 
 def behind_tls(parent):
@@ -55,3 +55,19 @@ def test_the_upstreams_407_is_not_passed_on(start, origins, site, resolves):
     parent = start(Access(clients=[Client("child", "secret")]))
     child = start(Access(origins.policy(), proxy=parent.url, proxy_resolves=resolves))
     assert child.ask(site.url).fault == (502, "destination_unavailable")
+
+
+@pytest.mark.parametrize(("port", "passed"), [(":22", b"SSH-2.0\r\nmore"), ("", b"")])
+def test_a_banner_that_comes_with_the_upstreams_200(start, origins, raw, port, passed):
+    policy = origins.policy(allow_hosts=[f"git.test{port}"], allow_ports=[22])
+    parent = f"http://{origins.PUBLIC}:{raw.port}"
+    child = start(Access(policy, proxy=parent, proxy_resolves=True))
+    sock = child.connect()
+    sock.sendall(request("git.test:22", method="CONNECT"))
+    with raw.accept_request() as server:
+        server.sendall(head() + b"SSH-2.0\r\n")
+        assert sock.reply("CONNECT").status == 200
+        if passed:
+            server.sendall(b"more")
+    assert read_all(sock) == passed
+    assert child.decisions[-1].reason == ("allowed" if passed else "tunnel_server_name")
