@@ -105,8 +105,8 @@ class Exchange(Relay):
         else:
             why = f"{self.url.shown} closed the connection before its response was complete."
             has_begun = self.has_replied or self.connection.responses.buffer
-            error = "http_response_incomplete" if has_begun else "connection_terminated"
-            self.connection.fail(Fault(502, error, why))
+            kind = "http_response_incomplete" if has_begun else "connection_terminated"
+            self.connection.fail(Fault(502, kind, why))
 
     def origin_flushed(self) -> None:
         if self._is_answered and not self._is_uploading():
@@ -116,6 +116,9 @@ class Exchange(Relay):
 
     def _begin(self, origin: Origin) -> None:
         request, target, fields = self.request, self._path, self.request.fields.lines
+        # OPTIONS with no path at all asks about the whole server (RFC 9112 section 3.2.4).
+        if request.method == b"OPTIONS" and target == b"/" and request.target.count(b"/") == 2:
+            target = b"" if self.is_whole else b"*"
         if self.is_whole:
             upstream = self._first_gate.route.upstream
             assert upstream is not None

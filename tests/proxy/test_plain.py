@@ -34,6 +34,12 @@ def test_the_target_begins_with_a_slash(proxy, site, rest, target):
     assert (site.requests[0].method, site.requests[0].target) == ("FROBNICATE", target)
 
 
+@pytest.mark.parametrize(("rest", "target"), [("", "*"), ("/", "/"), ("?q", "/?q")])
+def test_options_for_the_whole_server(proxy, site, rest, target):
+    proxy.ask(site.url + rest, method="OPTIONS")
+    assert site.requests[0].target == target
+
+
 def test_connection_cannot_take_the_framing_away(proxy, site):
     headers = ["Connection: Content-Length, Host", "Content-Length: 3"]
     proxy.ask(site.url, *headers, method="POST", body=b"abc")
