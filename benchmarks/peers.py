@@ -15,9 +15,12 @@ import ssrfguard.httpx
 
 import safefetch
 import safefetch.httpx2
-from benchmarks.rig import DOMAIN, interleaved, nginx, print_head, print_row, trust
+from benchmarks.rig import DOMAIN, interleaved, medians, nginx, print_head, print_row, trust
 
 ROUNDS = 9
+NEW_HOSTS = "a new host for each fetch"
+# httpcore's pool is slowest in its first seconds, until its spare connections expire.
+NEW_CLIENTS = "new clients for each round, warmed by one round"
 POLICY = safefetch.Policy(allow_networks=["127.0.0.1"])
 
 
@@ -66,10 +69,6 @@ class Contenders:
     def async_ssrfguard(self):
         return self._async(ssrfguard.httpx.AsyncClient(policy=self.their_policy))
 
-    def roomy_ssrfguard(self):
-        limits = httpx.Limits(max_connections=100, max_keepalive_connections=100)
-        return self._async(ssrfguard.httpx.AsyncClient(policy=self.their_policy, limits=limits))
-
     def httpcore(self):
         """The floor for any client that lets httpcore speak: no pool, no checks, no httpx."""
         context, idle = trust(), []
@@ -83,6 +82,11 @@ class Contenders:
             return response.content
 
         return get
+
+    def no_io(self):
+        """What httpx's client costs above any transport."""
+        answer = httpx.MockTransport(lambda _: httpx.Response(200, content=bytes(1000)))
+        return self._async(httpx.AsyncClient(transport=answer))
 
     def httpx(self):
         return self._sync(httpx.Client())
@@ -113,25 +117,27 @@ class Contenders:
 NAMES = {
     "ssrfguard": "ssrfguard",
     "async_ssrfguard": "ssrfguard",
-    "roomy_ssrfguard": "ssrfguard, keeping 100 idle as we do",
     "httpcore": "bare httpcore connections",
+    "no_io": "httpx's client with no I/O at all",
     "safehttpx": "safehttpx",
     "httpx": "unguarded httpx",
     "httpx2": "unguarded httpx2",
     "aiohttp": "unguarded aiohttp",
 }
-# Title, our contender, its peers, page size, at once, fetches in a round, a new host each time
+# Title, our contender, its peers, page size, at once, fetches in a round, mode
 ROWS = [
-    ("`Fetcher`, 1 kB, keep-alive", "fetcher", "ssrfguard httpx", 1000, 1, 500, False),
-    ("`AsyncFetcher`, 1 kB, one at a time", "async_fetcher", "async_ssrfguard aiohttp", 1000, 1, 400, False),
-    ("`AsyncFetcher`, 1 kB, 50 at once", "async_fetcher", "async_ssrfguard roomy_ssrfguard httpx2 httpcore aiohttp", 1000, 50, 500, False),
-    ("`AsyncFetcher`, 100 kB, 50 at once", "async_fetcher", "httpx2 aiohttp", 100_000, 50, 500, False),
-    ("`AsyncSafeTransport`, 1 kB, 50 at once", "async_transport", "async_ssrfguard roomy_ssrfguard", 1000, 50, 500, False),
-    ("`AsyncFetcher`, 100 kB, a new host each time, 20 at once", "async_fetcher", "async_ssrfguard aiohttp", 100_000, 20, 200, True),
-    ("`safe_fetch(url)` called repeatedly, 1 kB", "safe_fetch", "safehttpx", 1000, 1, 300, False),
-    ("`SafeTransport`, 1 kB, keep-alive", "transport", "ssrfguard httpx", 1000, 1, 500, False),
-    ("`Fetcher`, 100 kB, a new host each time", "fetcher", "ssrfguard httpx", 100_000, 1, 100, True),
-    ("httpx2 `AsyncSafeTransport`, 1 kB, 50 at once", "async_transport2", "httpx2", 1000, 50, 500, False),
+    ("`Fetcher`, 1 kB, keep-alive", "fetcher", "ssrfguard httpx", 1000, 1, 500, None),
+    ("`AsyncFetcher`, 1 kB, one at a time", "async_fetcher", "async_ssrfguard aiohttp", 1000, 1, 400, None),
+    ("`AsyncFetcher`, 1 kB, 50 at once", "async_fetcher", "async_ssrfguard httpx2 httpcore aiohttp", 1000, 50, 500, None),
+    ("the same, in a client's first seconds", "async_fetcher", "async_ssrfguard httpx2", 1000, 50, 500, NEW_CLIENTS),
+    ("`AsyncFetcher`, 100 kB, 50 at once", "async_fetcher", "httpx2 aiohttp", 100_000, 50, 500, None),
+    ("`AsyncSafeTransport`, 1 kB, 50 at once", "async_transport", "async_ssrfguard no_io", 1000, 50, 500, None),
+    ("the same, in a client's first seconds", "async_transport", "async_ssrfguard", 1000, 50, 500, NEW_CLIENTS),
+    ("`AsyncFetcher`, 100 kB, a new host each time, 20 at once", "async_fetcher", "async_ssrfguard aiohttp", 100_000, 20, 200, NEW_HOSTS),
+    ("`safe_fetch(url)` called repeatedly, 1 kB", "safe_fetch", "safehttpx", 1000, 1, 300, None),
+    ("`SafeTransport`, 1 kB, keep-alive", "transport", "ssrfguard httpx", 1000, 1, 500, None),
+    ("`Fetcher`, 100 kB, a new host each time", "fetcher", "ssrfguard httpx", 100_000, 1, 100, NEW_HOSTS),
+    ("httpx2 `AsyncSafeTransport`, 1 kB, 50 at once", "async_transport2", "httpx2", 1000, 50, 500, None),
 ]  # fmt: skip
 
 
@@ -153,18 +159,23 @@ def workload(get, runner, urls, size, at_once, count):
     return (lambda: runner.run(concurrent())) if asyncio.iscoroutinefunction(get) else blocking
 
 
-def measure(site, title, ours, peers, size, at_once, count, new_hosts):
+def measure(site, title, ours, peers, size, at_once, count, mode):
     url = site.add(f"page{size}", size)
     fresh = (site.url(f"page{size}", f"host{number}") for number in itertools.count())
-    urls = fresh if new_hosts else itertools.repeat(url)
-    with asyncio.Runner() as runner, contextlib.ExitStack() as stack:
-        contenders = Contenders(site, stack, runner)
-        work = [
-            workload(getattr(contenders, name)(), runner, urls, size, at_once, fetches)
-            for name in [ours, *peers.split()]
-            for fetches in [10 if name == "safehttpx" else count]
-        ]
-        our_cost, *costs = interleaved(work, ROUNDS)
+    urls = fresh if mode == NEW_HOSTS else itertools.repeat(url)
+
+    def measured(rounds):
+        with asyncio.Runner() as runner, contextlib.ExitStack() as stack:
+            contenders = Contenders(site, stack, runner)
+            work = [
+                workload(getattr(contenders, name)(), runner, urls, size, at_once, fetches)
+                for name in [ours, *peers.split()]
+                for fetches in [10 if name == "safehttpx" else count]
+            ]
+            return interleaved(work, rounds)
+
+    runs = [measured(1) for _ in range(ROUNDS)] if mode == NEW_CLIENTS else [measured(ROUNDS)]
+    our_cost, *costs = medians(runs)
     for peer, cost in zip(peers.split(), costs, strict=True):
         figures = [f"{each.cpu * 1e6:,.0f} ({each.wall * 1e6:,.0f})" for each in (our_cost, cost)]
         print_row(title, NAMES[peer], *figures, f"{cost.cpu / our_cost.cpu:.2f}")

@@ -142,10 +142,13 @@ def timed(work):
 
 def interleaved(contenders, rounds):
     """The median cost of each contender, after a warm-up, taking turns in every round."""
-    costs = [[timed(work) for work in contenders] for _ in range(rounds + 1)][1:]
+    return medians([[timed(work) for work in contenders] for _ in range(rounds + 1)][1:])
+
+
+def medians(rounds):
     return [
         Cost(*map(statistics.median, zip(*column, strict=True)))
-        for column in zip(*costs, strict=True)
+        for column in zip(*rounds, strict=True)
     ]
 
 

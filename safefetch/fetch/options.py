@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
@@ -19,10 +20,10 @@ from safefetch.rules.policy import Policy
 
 UrlLike = str | httpx.URL
 
-_ROUTE_ARGUMENTS = frozenset({
-    "policy", "resolver", "verify", "proxy", "proxy_resolves",
-    "cert", "local_address", "socket_options",
-})  # fmt: skip
+# The arguments of `Route`, in order, with their defaults.
+_ROUTE_ARGUMENTS = {
+    name: parameter.default for name, parameter in inspect.signature(Route).parameters.items()
+}
 
 
 class RouteOptions(TypedDict, total=False):
@@ -93,7 +94,7 @@ class Plan(NamedTuple):
 
 
 def caps_from(options: Mapping[str, Any], defaults: Caps) -> Caps:
-    return Caps(*map(options.get, Caps._fields, defaults)).validated()
+    return Caps._make(map(options.get, Caps._fields, defaults)).validated()
 
 
 def merged(defaults: RawHeaders, given: RawHeaders) -> RawHeaders:
@@ -110,4 +111,4 @@ def check_names(options: Mapping[str, Any], known: Any) -> None:
 
 
 def route_from(options: Mapping[str, Any]) -> Route:
-    return Route(**{name: options[name] for name in _ROUTE_ARGUMENTS.intersection(options)})
+    return Route(*map(options.get, _ROUTE_ARGUMENTS, _ROUTE_ARGUMENTS.values()))

@@ -7,13 +7,14 @@ import socket
 import struct
 import sys
 import threading
+from functools import lru_cache
 
 from safefetch.net.workers import after_fork
 
 _RTM_NEWROUTE, _RTM_GETROUTE, _NLM_F_REQUEST, _RTA_DST = 24, 26, 1, 1
 _LOCAL_ROUTE_TYPES = (2, 4)  # RTN_LOCAL and RTN_ANYCAST
 _REQUEST = struct.Struct("=IHHII BB6xI HH")  # nlmsghdr, rtmsg and one rtattr
-_REPLY = struct.Struct("=4xH2xI4x 7xB")  # message type, sequence number and route type
+_REPLY = struct.Struct("=4xH10x 7xB")  # the message's type and the route's
 
 
 class _RouteSocket:
@@ -21,32 +22,26 @@ class _RouteSocket:
 
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
-        self._sequence = 0
         self._lock = threading.Lock()
 
     def reset(self) -> None:
         self._lock = threading.Lock()
         self._close()
 
-    def is_local(self, family: int, packed: bytes) -> bool:
+    def is_local(self, address: str) -> bool:
         with self._lock:
             try:
-                return self._ask(family, packed)
+                return self._ask(_question(address))
             except BaseException:
                 self._close()  # its next reply might answer this question
                 raise
 
-    def _ask(self, family: int, packed: bytes) -> bool:
+    def _ask(self, question: bytes) -> bool:
         if self._socket is None:
             self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
-        size = len(packed)
-        self._sequence = (self._sequence + 1) & 0xFFFF_FFFF
-        header = (_REQUEST.size + size, _RTM_GETROUTE, _NLM_F_REQUEST, self._sequence, 0)
-        self._socket.send(_REQUEST.pack(*header, family, size * 8, 0, 4 + size, _RTA_DST) + packed)
-        reply = self._socket.recv(1024)
-        kind, sequence, route_type = _REPLY.unpack_from(reply)
-        if sequence != self._sequence:
-            raise OSError(errno.EPROTO, "the reply is to another question")
+        self._socket.send(question)  # the kernel has queued its one reply when this returns
+        reply = self._socket.recv(400)
+        kind, route_type = _REPLY.unpack_from(reply)
         if kind == _RTM_NEWROUTE:
             return route_type in _LOCAL_ROUTE_TYPES
         if -struct.unpack_from("=i", reply, 16)[0] in (errno.ENETUNREACH, errno.EHOSTUNREACH):
@@ -64,18 +59,30 @@ after_fork(_routes.reset)
 
 
 def is_own(address: str) -> bool:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    packed = socket.inet_pton(family, address)
     if sys.platform == "linux":
         try:
-            return _routes.is_local(family, packed)
+            return _routes.is_local(address)
         except OSError:
             pass  # a seccomp filter or systemd unit may forbid netlink
-    return _is_its_own_source(family, address, packed)
+    return _is_its_own_source(address)
 
 
-def _is_its_own_source(family: int, address: str, packed: bytes) -> bool:
+def _packed(address: str) -> tuple[int, bytes]:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return family, socket.inet_pton(family, address)
+
+
+@lru_cache(maxsize=1024)
+def _question(address: str) -> bytes:
+    family, packed = _packed(address)
+    size = len(packed)
+    header = (_REQUEST.size + size, _RTM_GETROUTE, _NLM_F_REQUEST, 0, 0)
+    return _REQUEST.pack(*header, family, size * 8, 0, 4 + size, _RTA_DST) + packed
+
+
+def _is_its_own_source(address: str) -> bool:
     """Connecting a UDP socket only picks a route, and a local address is reached from itself."""
+    family, packed = _packed(address)
     try:
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect((address, 9))

@@ -5,8 +5,6 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-import ada_url
-
 from safefetch.errors import Blocked, Reason
 from safefetch.rules.addresses import Address, parse_address
 from safefetch.rules.text import printable
@@ -17,9 +15,9 @@ _MAX_NAME_LENGTH = 253
 
 # Only ever applied to ada's own output, where every delimiter inside a part is escaped.
 _SERIALISED = re.compile(
-    r"(https?)://(?:([^@/]*)@)?((?:\[([^\]]+)\]|([^:/]+))(?::(\d+))?)([^#]*)(#.*)?"
+    r"(https?)://(?:([^@/]*+)@)?((?:\[([^\]]+)\]|([^:/]++))(?::(\d+))?)([^#]*+)(#.*)?"
 )
-_NAME = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}")
+_NAME = re.compile(r"[a-z0-9_-]{1,63}+(?:\.[a-z0-9_-]{1,63}+)*+")
 _SCHEME = re.compile(r"\s*[a-z][a-z0-9+.-]*:(?!\d+(?:[/?#]|\s*$))", re.IGNORECASE)
 
 
@@ -47,7 +45,7 @@ class Url(NamedTuple):
 
     @property
     def is_localhost(self) -> bool:
-        return self.name == "localhost" or self.name.endswith(".localhost")
+        return f".{self.name}".endswith(".localhost")
 
     @property
     def shown(self) -> str:
@@ -70,6 +68,8 @@ class Url(NamedTuple):
 
 def parse_url(text: str, base: Url | None = None) -> Url:
     """Raises `Blocked` for anything but a valid http or https URL."""
+    import ada_url  # here, so that importing safefetch does not load its C library
+
     if len(text) > MAX_URL_LENGTH:
         raise _too_long()
     try:

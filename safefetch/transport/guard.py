@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import httpx
@@ -21,7 +22,7 @@ from safefetch.rules.chain import Hop, Request, first_hop, is_redirect, later_ho
 from safefetch.rules.cookies import CookieLedger
 from safefetch.rules.decision import report_refusal
 from safefetch.rules.headers import values_of
-from safefetch.rules.url import parse_url
+from safefetch.rules.url import Url, parse_url
 
 # httpx copies a request's extensions to the request that a redirect asks for.
 CHAIN_KEY = "safefetch.chain"
@@ -46,6 +47,14 @@ class _Link(NamedTuple):
 
     def __repr__(self) -> str:
         return f"<hop {self.hop.number}>"
+
+
+@lru_cache(maxsize=256)
+def _origin(scheme: str, netloc: bytes) -> Url:
+    """httpx has split the URL already. Only the host and port are read again, into canonical
+    form, and a character that would move the split makes the host invalid."""
+    authority = netloc.decode("ascii").replace("\\", "%5C")
+    return parse_url(f"{scheme}://{authority}" if scheme else "/")
 
 
 class Guard:
@@ -93,11 +102,7 @@ class Guard:
 
     def _read(self, request: Any) -> Request:
         given = request.url
-        # httpx has split the URL already. Only the host and port are read again, in canonical
-        # form, and a character that would move the split makes the host invalid.
-        authority = given.netloc.decode("ascii").replace("\\", "%5C")
-        url = parse_url(f"{given.scheme}://{authority}" if given.scheme else "/")
-        url = url._replace(target=given.raw_path.decode("ascii"))
+        url = _origin(given.scheme, given.netloc)._replace(target=given.raw_path.decode("ascii"))
         server_name = request.extensions.get("sni_hostname")
         if server_name is not None and server_name not in (url.host, url.name):
             why = "the sni_hostname extension would change the name that TLS verifies."
