@@ -79,6 +79,7 @@ class Server(NamedTuple):
 class Ports(NamedTuple):
     plain: int
     tls: int
+    replay: int
 
 
 def free_port():
@@ -117,6 +118,32 @@ def origin(folder, ports, address="127.0.0.1", prefix=()):
     (folder / "nginx.conf").write_text(NGINX.format(address=address, **ports._asdict()))
     command = [*prefix, "nginx", "-p", str(folder), "-c", "nginx.conf", "-e", "error.log"]
     return running(command, ports.plain, folder / "nginx.out", address)
+
+
+def replaying_origin(folder, ports, address, prefix):
+    code = f"import benchmarks.proxy as b; b.replay_hello({address!r}, {ports.tls}, {ports.replay})"
+    command = [*prefix, sys.executable, "-c", code]
+    return running(command, ports.replay, folder / "replay.out", address)
+
+
+def replay_hello(address, tls_port, port):
+    """Answer with one flight recorded from nginx, which signs too slowly to keep a proxy busy."""
+    with socket.create_connection((address, tls_port)) as sock:
+        sock.sendall(hello(NAMES[0])[0])
+        flight = sock.recv(65536)
+
+    class Replay(asyncio.Protocol):
+        def connection_made(self, transport):
+            self.transport = transport
+
+        def data_received(self, _):
+            self.transport.write(flight)
+
+    async def serve():
+        server = await asyncio.get_running_loop().create_server(Replay, address, port, backlog=4096)
+        await server.serve_forever()
+
+    uvloop.run(serve())
 
 
 def squid(folder):
@@ -226,13 +253,17 @@ def workloads(ports):
             await play(proxy, itertools.chain([connect(name, ports.plain)], downloads)) - 1
         )
 
-    plain, tls = ports
+    plain, tls, replay = ports
     return {
         "tunnel set-ups, with one 1 kB exchange": (
             CLIENTS,
             connections(lambda name: [connect(name, plain), get(name, plain, "small")]),
         ),
-        "tunnel set-ups, with a TLS hello each way": (
+        "tunnel set-ups, with a recorded TLS hello each way": (
+            CLIENTS,
+            connections(lambda name: [connect(name, replay), hello(name)]),
+        ),
+        "tunnel set-ups, with nginx signing each TLS hello": (
             CLIENTS,
             connections(lambda name: [connect(name, tls), hello(name)]),
         ),
@@ -309,11 +340,15 @@ def main(address="127.0.0.1", prefix=()):
     parser.add_argument("--seconds", type=float, default=1)
     args = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    ports = Ports(free_port(), free_port())
+    ports = Ports(free_port(), free_port(), free_port())
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         folder.chmod(0o1777)  # started by root, squid becomes another user
-        with origin(folder, ports, address, prefix), safefetch(folder, ports) as ours:
+        with (
+            origin(folder, ports, address, prefix),
+            replaying_origin(folder, ports, address, prefix),
+            safefetch(folder, ports) as ours,
+        ):
             if args.only != "memory":
                 with squid(folder) as theirs:
                     uvloop.run(compare(ours, theirs, ports, args))
