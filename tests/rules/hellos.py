@@ -26,6 +26,6 @@ def names(*hosts):
 
 
 def hello_with(extensions, after=b"", suites=1):
-    body = bytes(34) + sized(1, b"") + sized(2, b"\x13\x01" * suites) + sized(1, b"\0")
+    body = bytes(34) + sized(1, b"") + sized(2, b"\x13\x01" * suites) + sized(1, b"\x01\0")
     body += b"" if extensions is None else sized(2, extensions)
     return records(b"\x01" + sized(3, body) + after)

@@ -42,6 +42,7 @@ HELLO = client_hello("raw.site.test")
         (b"\x16\x01\0\x01\0\xa6", NOT_TLS),  # a MySQL login of 278 bytes
         (b"\x16\x01\0\x01\0", None),
         (b"\x15\x03", MALFORMED),
+        (records(b"\x01\x01" + HELLO[7:]), None),
         (records(b"\x02" + HELLO[6:]), MALFORMED),
         (hello_with(names(b"a.test") + b"\x01\0" + sized(2, bytes(300))), Hello(True, "a.test")),
         (hello_with(b"\0\x01\0\0" + names(b"a" * 254)), Hello(True, "a" * 254)),

@@ -82,7 +82,7 @@ def test_whether_a_connection_stays_open(lines, keeps_alive):
 
 
 def test_connection_takes_away_what_it_names_but_never_the_framing():
-    lines = [b"X-A: 1:2", b"B: 2", b"Connection: x-a, Content-Length", b"Content-Length: 1"]
+    lines = [b"B: 2", b"X-A: 1:2", b"Connection: x-a, Content-Length", b"Content-Length: 1"]
     assert read_request(head(GET, *lines)).fields.lines == b"\r\nB: 2\r\nContent-Length: 1"
 
 
@@ -172,6 +172,7 @@ def test_where_a_response_ends(method, status, line, length, is_chunked):
         ([b"HTTP/1.1 101 Go"], "it switches protocols, which nothing asked for"),
         ([OK, b"A B: 1"], NAME),
         ([OK, b"Content-Length: 1", b"Content-Length: 2"], LENGTH),
+        ([OK, b"Content-Length: 1\x0b"], LENGTH),
         ([OK, b"Content-Length: 1", CHUNKED], CODING),
         ([b"HTTP/1.0 200 OK", CHUNKED], CODING),
     ],
