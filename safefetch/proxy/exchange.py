@@ -19,6 +19,7 @@ class Exchange(Relay):
     _response: Response | None = None
     _token = ""
     _interim_responses = 0
+    _may_continue = False
     _is_chunking = False
     _is_answered = False  # in full, while the upload goes on
 
@@ -143,6 +144,7 @@ class Exchange(Relay):
             raise BadMessage("only a proxy may answer 407")
         if response.status < 200:
             self._interim_responses += 1
+            self._may_continue |= response.status == 100
             if self._interim_responses > _MAX_INTERIM_RESPONSES:
                 raise BadMessage("it sent too many 1xx responses")
             return response.head + b"\r\n\r\n" if fields.is_http11 else b""
@@ -154,8 +156,13 @@ class Exchange(Relay):
                 head += CHUNKED
             else:
                 self.ends_with_close = True
+        # "Connection: close" makes curl drop an upload, so it is kept for one that may never end.
+        may_stop_short = connection.requests.in_body and (
+            response.status >= 300
+            or (not self._may_continue and b"100-continue" in fields.lines.lower())
+        )
         self.keeps_client = fields.keeps_alive and not (
-            self.ends_with_close or connection.requests.in_body or connection.hub.is_draining
+            self.ends_with_close or may_stop_short or connection.hub.is_draining
         )
         if not self.keeps_client:
             return head + b"\r\nConnection: close\r\n\r\n"
@@ -169,6 +176,8 @@ class Exchange(Relay):
         origin = self.origin
         assert origin is not None
         origin.relay = self.origin = None
+        if self.connection.requests.in_body:  # the rest of it must not be read as a request
+            self.keeps_client = keeps_origin = False
         if keeps_origin and not origin.backlog and self._first_gate is self.gate:
             self.connection.finish_request(self, origin)
         else:

@@ -199,18 +199,29 @@ def test_an_early_answer_reaches_a_client_that_is_still_sending(proxy, raw):
 
 @pytest.mark.parametrize("size", [10, 20_000_000])
 @pytest.mark.parametrize("is_chunked", [False, True])
-def test_an_upload_that_was_accepted_early_still_arrives_whole(proxy, raw, size, is_chunked):
+def test_an_upload_that_was_accepted_early_still_arrives_whole(proxy, site, raw, size, is_chunked):
     sock = proxy.connect()
     framing = CHUNKED if is_chunked else f"Content-Length: {size}"
     sock.sendall(request(raw.url, framing, method="POST"))
     server = raw.accept_request()
     server.sendall(reply(b"accepted", status=202))
-    assert sock.reply().body == b"accepted"
+    assert "Connection" not in sock.reply().headers
     with ThreadPoolExecutor() as pool:
         body = b"x" * size
         pool.submit(sock.sendall, chunk(body) + chunk(b"") if is_chunked else body)
         assert read_all(server).count(b"x") == size
-    assert is_cut(sock)
+    assert sock.ask(site.url).body == BODY
+
+
+@pytest.mark.parametrize(("interim", "option"), [(100, None), (103, "close")])
+def test_a_body_that_was_never_asked_for_is_not_awaited_on_a_kept_connection(
+    proxy, raw, interim, option
+):
+    sock = proxy.connect()
+    sock.sendall(request(raw.url, "Content-Length: 9", "Expect: 100-Continue", method="POST"))
+    raw.accept_request().sendall(head(status=interim) + reply())
+    assert read_exactly(sock, len(head(status=interim))) == head(status=interim)
+    assert sock.reply().headers["Connection"] == option
 
 
 @pytest.mark.parametrize("leave", [socket.socket.close, reset, lambda sock: sock.send(b"x")])
