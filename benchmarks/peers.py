@@ -52,10 +52,13 @@ class Contenders:
         return self._async(safefetch.AsyncFetcher(policy=POLICY), "fetch")
 
     def transport(self):
+        return self._sync(httpx.Client(transport=safefetch.SafeTransport(policy=POLICY)))
+
+    def client(self):
         return self._sync(safefetch.Client(policy=POLICY))
 
     def async_transport(self):
-        return self._async(safefetch.AsyncClient(policy=POLICY))
+        return self._async(httpx.AsyncClient(transport=safefetch.AsyncSafeTransport(policy=POLICY)))
 
     def async_transport2(self):
         return self._async(safefetch.httpx2.AsyncClient(policy=POLICY))
@@ -136,8 +139,9 @@ ROWS = [
     ("`AsyncFetcher`, 100 kB, a new host each time, 20 at once", "async_fetcher", "async_ssrfguard aiohttp", 100_000, 20, 200, NEW_HOSTS),
     ("`safe_fetch(url)` called repeatedly, 1 kB", "safe_fetch", "safehttpx", 1000, 1, 300, None),
     ("`SafeTransport`, 1 kB, keep-alive", "transport", "ssrfguard httpx", 1000, 1, 500, None),
+    ("`Client`, 1 kB, keep-alive", "client", "ssrfguard httpx", 1000, 1, 500, None),
     ("`Fetcher`, 100 kB, a new host each time", "fetcher", "ssrfguard httpx", 100_000, 1, 100, NEW_HOSTS),
-    ("httpx2 `AsyncSafeTransport`, 1 kB, 50 at once", "async_transport2", "httpx2", 1000, 50, 500, None),
+    ("httpx2 `AsyncClient`, 1 kB, 50 at once", "async_transport2", "httpx2", 1000, 50, 500, None),
 ]  # fmt: skip
 
 

@@ -98,15 +98,14 @@ def bare_download(site, path, target):
 
 
 def download(site):
-    """Bodies go to /dev/null, since the disk's share would flatter the ratio."""
     with (
         safefetch.Fetcher(**UNLIMITED) as fetcher,
         httpx.Client() as client,
         contextlib.ExitStack() as stack,
     ):
 
-        def ours(url):
-            return fetcher.download(url, os.devnull) and 1
+        def ours(url, target=os.devnull):
+            return fetcher.download(url, target) and 1
 
         def stock(url):
             with client.stream("GET", url) as response, open(os.devnull, "wb") as file:
@@ -116,9 +115,9 @@ def download(site):
         large, in_ms = site.add("large", 10**9), {"unit": ("ms", 1e3)}
         with memory_growth("`download`, 1 GB"):
             ours(large)
-        bare = partial(bare_download, site, "large", os.devnull)
-        compare("`download`, 1 GB", partial(ours, large), "bare TLS socket", bare, **in_ms)
-        (site.root / "large").unlink()
+        for where, target in [("a file", site.root / "saved"), ("/dev/null", os.devnull)]:
+            mine, bare = partial(ours, large, target), partial(bare_download, site, "large", target)
+            compare(f"`download`, 1 GB to {where}", mine, "bare TLS socket", bare, **in_ms)
         for title, url in [
             ("100 MB of gzip", site.add("gzip", 10**8)),
             ("5,000 chunks of 100 bytes", stack.enter_context(chunked_page(5000))),
@@ -178,8 +177,8 @@ def start_up(site):
             subprocess.run([sys.executable, "-c", code], env=env, check=True, capture_output=True)
             return time.perf_counter() - start
 
-        rounds = [[once(program) for program in programs] for _ in range(21)]
-        return [sorted(times)[10] * 1000 for times in zip(*rounds, strict=True)]
+        rounds = [[once(program) for program in programs] for _ in range(41)]
+        return [sorted(times)[20] * 1000 for times in zip(*rounds, strict=True)]
 
     check = "from safefetch.cli import main; main(['check', 'https://93.184.215.14/'])"
     bare, stock, ours, command = median_ms("", "import httpx", "import safefetch", check)

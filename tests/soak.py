@@ -159,9 +159,11 @@ def main(total):
         target=serve, args=(plain, secure, server_context(), ports[3]), daemon=True
     )
     server.start()
-    flags = ["--listen", f"127.0.0.1:{ports[2]}", "--allow-network", "127.0.0.1"]
+    flags = ["--listen", f"127.0.0.1:{ports[2]}", "--policy", "/dev/stdin"]
     command = [sys.executable, "-m", "safefetch", "proxy", *flags]
-    proxy = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    proxy = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+    with proxy.stdin:  # so short that abandoned stalls do not hide a leak
+        proxy.stdin.write(b'allow_networks = ["127.0.0.1"]\n[limits]\nhalf_closed_seconds = 1')
     try:
         wait_until(lambda: is_listening(ports[2]), 30)
         origins = [f"http://localhost:{ports[0]}", f"https://localhost:{ports[1]}"]

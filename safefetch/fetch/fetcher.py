@@ -109,8 +109,9 @@ class Fetcher(_BaseFetcher):
     ) -> Generator[FetchResult, None, None]:
         """A result for each URL, as they finish. Each fetch has budgets of its own."""
         batch = self._batch(urls, concurrency, per_host, options)
-        while result := run_blocking(batch.next(BLOCKING)):
-            yield result
+        with self._pool.room_for(concurrency):
+            while result := run_blocking(batch.next(BLOCKING)):
+                yield result
 
     def close(self) -> None:
         self._pool.close()
@@ -161,8 +162,9 @@ class AsyncFetcher(_BaseFetcher):
         """Closing the generator cancels the fetches that are under way."""
         batch, runtime = self._batch(urls, concurrency, per_host, options), current_async_runtime()
         try:
-            while result := await batch.next(runtime):
-                yield result
+            with self._pool.room_for(concurrency):
+                while result := await batch.next(runtime):
+                    yield result
         finally:
             batch.cancel()
 

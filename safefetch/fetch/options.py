@@ -1,10 +1,8 @@
 """The keyword arguments, spelt the same on every interface."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, Self, TypedDict
 
 import httpx
 
@@ -81,7 +79,7 @@ class Plan(NamedTuple):
     content_types: frozenset[str] | None = None
     truncate: bool = False
 
-    def overridden(self, options: Mapping[str, Any]) -> Plan:
+    def overridden(self, options: Mapping[str, Any]) -> Self:
         changes = {name: value for name, value in options.items() if name in self._fields}
         changes["caps"] = caps_from(options, self.caps)
         if changes.get("content_types") is not None:

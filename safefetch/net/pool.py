@@ -8,6 +8,8 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import OrderedDict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -28,6 +30,7 @@ _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
 class Pool:
     def __init__(self, limits: httpx.Limits | None = None) -> None:
+        self._may_widen = limits is None
         self._max_idle_per_origin = _DEFAULT_IDLE_PER_ORIGIN if limits is None else inf
         limits = limits or DEFAULT_LIMITS
         self._max_open = _or_infinite(limits.max_connections)
@@ -100,6 +103,25 @@ class Pool:
             if not connection.is_stale():
                 return connection
             connection.close()
+
+    @contextmanager
+    def room_for(self, connections: int) -> Iterator[None]:
+        """Keep this many more idle for a while, unless the caller chose the limits.
+
+        A batch's fetches end in waves, and each wave would close what the next is about to use.
+        """
+        self._widen(connections)
+        try:
+            yield
+        finally:
+            self._widen(-connections)
+
+    def _widen(self, by: int) -> None:
+        if self._may_widen:
+            with self._lock:
+                self._max_idle += by
+                self._max_idle_per_origin += by
+                self._trim(self._max_idle)
 
     def close(self) -> None:
         """Close what is idle now, and the rest as it comes back."""

@@ -12,7 +12,6 @@ import httpx
 from safefetch.errors import PASSING_STATUSES, Blocked, failure
 from safefetch.net.stream import Stream
 from safefetch.rules.chain import basic_credentials
-from safefetch.rules.framing import Framing, TooMuchFraming
 from safefetch.rules.headers import RawHeaders
 from safefetch.rules.proxy_status import TOKEN_HEADER, ProxyStatus
 from safefetch.rules.text import printable
@@ -70,6 +69,8 @@ async def request_tunnel(
 ) -> tuple[int, RawHeaders]:
     """Send CONNECT, and return the status and headers of the proxy's reply."""
     import h11
+
+    from safefetch.rules.framing import Framing, TooMuchFraming
 
     authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     parser = h11.Connection(h11.CLIENT)

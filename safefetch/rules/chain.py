@@ -19,7 +19,7 @@ from safefetch.rules.url import Url, parse_url
 
 IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 REDIRECT_STATUSES = frozenset({301, 302, 303, 307, 308})
-_NON_ASCII = re.compile(rb"[\x80-\xff]")
+_NON_ASCII = rb"[\x80-\xff]"
 
 Body = bytes | Iterable[bytes] | AsyncIterable[bytes]
 
@@ -122,7 +122,7 @@ def _location(base: Url, headers: RawHeaders) -> Url:
         message = f"{base.shown} sent a redirect with several different locations."
         raise failure(httpx.RemoteProtocolError, message, permanent=True)
     # Escaped byte by byte, so a path in any encoding goes back as it came.
-    text = _NON_ASCII.sub(lambda byte: b"%%%02X" % byte[0][0], location).decode()
+    text = re.sub(_NON_ASCII, lambda byte: b"%%%02X" % byte[0][0], location).decode()
     url = parse_url(text, base)
     return url._replace(userinfo="", fragment=url.fragment or base.fragment)
 

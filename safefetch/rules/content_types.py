@@ -10,8 +10,8 @@ from safefetch.rules.headers import RawHeaders, values_of
 from safefetch.rules.text import printable
 from safefetch.rules.url import Url
 
-_PATTERN = re.compile(r"\*/\*|[\w.+-]+/(?:\*|[\w.+-]+)")
-_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*+"?')
+_PATTERN = r"\*/\*|[\w.+-]+/(?:\*|[\w.+-]+)"
+_QUOTED = r'"(?:[^"\\]|\\.)*+"?'
 
 
 def parse_content_types(patterns: Iterable[str]) -> frozenset[str]:
@@ -19,7 +19,7 @@ def parse_content_types(patterns: Iterable[str]) -> frozenset[str]:
         raise ValueError(f"content_types must be a list, not a string; write [{patterns!r}]")
     parsed = frozenset(pattern.strip().lower() for pattern in patterns)
     for pattern in parsed:
-        if not _PATTERN.fullmatch(pattern):
+        if not re.fullmatch(_PATTERN, pattern):
             raise ValueError(f"content_types has {pattern!r}; write image/png or image/*")
     return parsed
 
@@ -29,7 +29,7 @@ def check_content_type(allowed: frozenset[str], url: Url, status: int, headers: 
     media_types = [
         part.partition(";")[0].strip().lower()
         for value in values_of(headers, b"content-type")
-        for part in _QUOTED.sub("", value.decode("latin-1")).split(",")
+        for part in re.sub(_QUOTED, "", value.decode("latin-1")).split(",")
     ]
     for media_type in [name for name in media_types if "/" in name] or ["application/octet-stream"]:
         if allowed.isdisjoint((media_type, media_type.partition("/")[0] + "/*", "*/*")):

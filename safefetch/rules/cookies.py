@@ -20,8 +20,8 @@ _MAX_PER_RESPONSE = 50
 _MAX_COOKIE_BYTES = 4096
 _MAX_REMEMBERED = 3000
 
-_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
-_MAX_AGE = re.compile(rb"-?\d+")
+_CONTROL = rb"[\x00-\x08\x0a-\x1f\x7f]"
+_MAX_AGE = rb"-?\d+"
 
 
 class _Cookie(NamedTuple):
@@ -82,7 +82,7 @@ class CookieLedger:
 def _read(url: Url, set_cookies: list[bytes]) -> Iterator[_Cookie]:
     scopes, folder = _scopes(url), _path(url).rpartition(b"/")[0] or b"/"
     for line in set_cookies[:_MAX_PER_RESPONSE]:
-        if len(line) > _MAX_COOKIE_BYTES or _CONTROL.search(line):
+        if len(line) > _MAX_COOKIE_BYTES or re.search(_CONTROL, line):
             continue
         pair, *rest = map(_pair, line.split(b";"))
         parts = (attribute.partition(b"=") for attribute in rest)
@@ -96,7 +96,7 @@ def _read(url: Url, set_cookies: list[bytes]) -> Iterator[_Cookie]:
 
 
 def _has_expired(attributes: dict[bytes, bytes]) -> bool:
-    if max_age := _MAX_AGE.fullmatch(attributes.get(b"max-age", b"")):
+    if max_age := re.fullmatch(_MAX_AGE, attributes.get(b"max-age", b"")):
         return float(max_age[0]) <= 0
     with suppress(ValueError, OverflowError):
         if date := parsedate_tz(attributes.get(b"expires", b"").decode("ascii")):

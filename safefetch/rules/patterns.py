@@ -10,7 +10,7 @@ from safefetch.errors import Blocked
 from safefetch.rules.addresses import Address
 from safefetch.rules.url import Url, parse_url
 
-_HOST_AND_PORT = re.compile(r"(\[[^\]]*\]|[^:]*)(?::([0-9]{1,5}))?")
+_HOST_AND_PORT = r"(\[[^\]]*\]|[^:]*)(?::([0-9]{1,5}))?"
 
 
 class Pattern(NamedTuple):
@@ -35,7 +35,7 @@ def parse_pattern(text: str) -> Pattern:
         raise ValueError("write one host for each entry, with no space, ',', '@', '?' or '#'")
     if text.count(":") > 1 and not text.startswith("["):
         text = f"[{text}]"
-    parts = _HOST_AND_PORT.fullmatch(text)
+    parts = re.fullmatch(_HOST_AND_PORT, text)
     port = int(parts[2]) if parts and parts[2] else None
     if parts is None or not (port is None or 0 < port < 65536):
         raise ValueError("its port must be a number from 1 to 65535")

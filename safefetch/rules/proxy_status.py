@@ -20,7 +20,7 @@ _ADDRESS_REASONS = {
     Reason.METADATA_ADDRESS,
     Reason.INVALID_ADDRESS,
 }
-_PARAMETER = re.compile(r';\s*(\w+)=(?:"((?:[^"\\]|\\.)*+)"|([\w-]+))')
+_PARAMETER = r';\s*(\w+)=(?:"((?:[^"\\]|\\.)*+)"|([\w-]+))'
 
 
 class ProxyStatus(NamedTuple):
@@ -42,7 +42,7 @@ class ProxyStatus(NamedTuple):
             if text.startswith("safefetch;"):
                 found = {
                     name: bare or re.sub(r"\\(.)", r"\1", quoted)
-                    for name, quoted, bare in _PARAMETER.findall(text)
+                    for name, quoted, bare in re.findall(_PARAMETER, text)
                 }
                 return cls(*(found.get(name, "") for name in cls._fields))
         return None

@@ -18,7 +18,7 @@ _SERIALISED = re.compile(
     r"(https?)://(?:([^@/]*+)@)?((?:\[([^\]]+)\]|([^:/]++))(?::(\d+))?)([^#]*+)(#.*)?"
 )
 _NAME = re.compile(r"[a-z0-9_-]{1,63}+(?:\.[a-z0-9_-]{1,63}+)*+")
-_SCHEME = re.compile(r"\s*[a-z][a-z0-9+.-]*:(?!\d+(?:[/?#]|\s*$))", re.IGNORECASE)
+_SCHEME = r"(?i)\s*[a-z][a-z0-9+.-]*:(?!\d+(?:[/?#]|\s*$))"
 
 
 class Url(NamedTuple):
@@ -113,14 +113,14 @@ def _unparsable(text: str, base: Url | None) -> Blocked:
         return _invalid("it is empty")
     if not text.lstrip(" \t\r\n")[0].isascii() and "://" in text:
         return _invalid("a stray character, such as a byte order mark, stands before its scheme")
-    if not _SCHEME.match(text):
+    if not re.match(_SCHEME, text):
         return _no_scheme()
     return _invalid("its host or port is missing or malformed")
 
 
 def _other_scheme(href: str) -> Blocked:
     # "example.com:8080/" and "token:x@example.com/" parse, with their first word as the scheme.
-    if not _SCHEME.match(href) or ("@" in href and "://" not in href and href[:7] != "mailto:"):
+    if not re.match(_SCHEME, href) or ("@" in href and "://" not in href and href[:7] != "mailto:"):
         return _no_scheme()
     scheme = printable(href.partition(":")[0], limit=32)
     message = f"Refused the URL: its scheme is '{scheme}', and only http and https are fetched."

@@ -164,12 +164,27 @@ def test_idle_connections_are_bounded_and_expire(origins):
     assert hosts[0].connections == 3
 
 
+def in_waves_of(size, www):
+    together = threading.Barrier(size)
+    return www.serve(lambda _: together.wait(20) * b"", reply())
+
+
 def test_one_origin_cannot_fill_the_idle_pool(origins):
-    www, together = origins.start(), threading.Barrier(70)
-    url = www.serve(lambda _: together.wait(20) * b"", reply())
-    with Fetcher(**origins.settings()) as fetcher:
-        assert all(r.response for r in fetcher.fetch_all([url] * 70, concurrency=70, per_host=None))
+    www = origins.start()
+    with Fetcher(**origins.settings()) as fetcher, ThreadPoolExecutor(70) as threads:
+        assert all(threads.map(fetcher.fetch, [in_waves_of(70, www)] * 70))
         wait_until(lambda: len(www.open) == 64)
+
+
+def test_a_wide_batch_keeps_its_connections_until_it_ends(origins):
+    www = origins.start()
+    with Fetcher(**origins.settings()) as fetcher:
+        for result in fetcher.fetch_all(
+            [in_waves_of(120, www)] * 360, concurrency=120, per_host=None
+        ):
+            assert result.response
+        assert www.connections == 120
+        wait_until(lambda: len(www.open) == 100)
 
 
 def test_the_wait_for_a_slot_is_under_the_deadline(origins, www):

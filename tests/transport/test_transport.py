@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import time
+from http.cookiejar import CookieJar
 
 import httpx
 import httpx2
@@ -245,3 +246,17 @@ def test_netrc_is_never_read(client, www, tmp_path, monkeypatch):
 def test_a_spent_timeout_is_a_timeout(client, www, seconds):
     with pytest.raises(httpx.TimeoutException):
         client.get(www.serve(5), timeout=seconds)
+
+
+def test_a_clients_jar_behaves_as_httpxs(origins, www):
+    with Client(**origins.settings(), cookies=(jar := CookieJar())) as client:
+        client.get(www.serve(reply(BODY, "SET-COOKIE: a=1")))
+        client.cookies["b"] = "2"
+        client.get(www.url)
+        client.cookies = {"c": "3"}
+        client.get(www.url)
+    assert {cookie.name for cookie in jar} == {"a", "b"}
+    assert [set(seen.headers["cookie"].split("; ")) for seen in www.requests[1:]] == [
+        {"a=1", "b=2"},
+        {"c=3"},
+    ]
