@@ -115,8 +115,18 @@ def download(site):
         large, in_ms = site.add("large", 10**9), {"unit": ("ms", 1e3)}
         with memory_growth("`download`, 1 GB"):
             ours(large)
-        for where, target in [("a file", site.root / "saved"), ("/dev/null", os.devnull)]:
-            mine, bare = partial(ours, large, target), partial(bare_download, site, "large", target)
+        saved = site.root / "saved"
+        for where, target in [("a new file", saved), ("/dev/null", os.devnull)]:
+
+            def run(save, source, target=target):
+                save(source, target)
+                saved.unlink(missing_ok=True)
+                return 1
+
+            mine, bare = (
+                partial(run, ours, large),
+                partial(run, partial(bare_download, site), "large"),
+            )
             compare(f"`download`, 1 GB to {where}", mine, "bare TLS socket", bare, **in_ms)
         for title, url in [
             ("100 MB of gzip", site.add("gzip", 10**8)),
