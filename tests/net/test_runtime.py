@@ -1,10 +1,14 @@
 import asyncio
 import gzip
+import socket
+import threading
+import time
 
 import pytest
 
 from safefetch import AsyncFetcher, safe_fetch_async
-from safefetch.net.connect import MAX_ATTEMPTS, in_dialling_order
+from safefetch.net.connect import MAX_ATTEMPTS, connect, in_dialling_order
+from safefetch.net.runtime import BLOCKING, current_async_runtime, run_blocking
 from safefetch.rules.addresses import parse_address
 from tests.support.origin import BODY, CHUNKED, GZIP, Repeat, chunk, head, reply
 from tests.support.refusals import refused
@@ -58,3 +62,28 @@ def test_families_alternate_and_attempts_are_capped():
     answers = [f"2600::{n}" for n in range(1, 99)] + ["8.8.8.8"]
     order = [address.text for address in in_dialling_order(tuple(map(parse_address, answers)))]
     assert (order[:3], len(order)) == (["2600::1", "8.8.8.8", "2600::2"], MAX_ATTEMPTS)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_a_slow_address_is_still_waited_for_beside_later_ones(origins, anyio_backend):
+    # A listener with a full backlog drops SYNs, and takes the resent one once it has room.
+    slow = origins.enter_context(socket.create_server(("127.0.0.3", 0), backlog=0))
+    port = slow.getsockname()[1]
+    dead = origins.enter_context(socket.create_server(("127.0.0.4", port), backlog=0))
+    for listener in (slow, dead):
+        origins.enter_context(socket.create_connection(listener.getsockname()))
+    threading.Timer(0.5, lambda: slow.accept()[0].close()).start()
+    addresses = tuple(map(parse_address, ["127.0.0.3", "127.0.0.4"]))
+    sock, address = await connect(addresses, port, current_async_runtime(), time.monotonic() + 20)
+    sock.close()
+    assert address.text == "127.0.0.3"
+
+
+def test_an_address_that_fails_at_once_gives_way_to_the_next(origins):
+    www = origins.start()
+    addresses = tuple(map(parse_address, ["::1", www.address]))
+    dialling = connect(addresses, www.port, BLOCKING, time.monotonic() + 5, "127.0.0.1")
+    sock, address = run_blocking(dialling)
+    sock.close()
+    assert address.text == www.address
