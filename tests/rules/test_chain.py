@@ -178,6 +178,8 @@ def test_the_chains_jar_scopes_cookies_as_a_browser_does():
     assert jar.pairs_for(parse_url("http://sub.a.test")) == jar.pairs_for(B) == []
     for path, is_sent in [("/x?/", True), ("/x/z/", True), ("/xy", False), ("/?/x", False)]:
         assert (b"near=4" in jar.pairs_for(parse_url("http://a.test" + path))) == is_sent
+    jar.store(A, [b"zdeep=5; Path=/x/y"])
+    assert jar.pairs_for(A)[0] == b"zdeep=5"
     jar.store(B, [b"big=" + b"x" * 4092])
     jar.store(B, [b"c%d=1" % number for number in range(1000)])
     assert len(jar.pairs_for(B)) == 1 + 50

@@ -69,6 +69,7 @@ def test_caps_are_validated(name, good, bad):
         (["image/png, text/html"], "text/html"),
         (["image/png", "text/html"], "text/html"),
         (["text/image/x"], "text/image/x"),
+        (["text/html; a=b; c=d"], "text/html"),
         (["image"], "application/octet-stream"),
         ([], "application/octet-stream"),
         (["x/" + "y" * 999], "x/" + "y" * 78 + "..."),
