@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from ipaddress import IPv4Address
 from pathlib import Path
+from statistics import median
 
 import httpx
 import trio
@@ -178,21 +179,22 @@ def start_up(site):
 
     env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(site.root)}
 
-    def median_ms(*programs):
-        def once(program):
-            start = time.perf_counter()
-            code = (
-                f"import sys; sys.modules['click'] = sys.modules['httpx._main'] = None; {program}"
-            )
-            subprocess.run([sys.executable, "-c", code], env=env, check=True, capture_output=True)
-            return time.perf_counter() - start
+    def seconds(program):
+        start = time.perf_counter()
+        code = f"import sys, time; sys.modules['httpx._main'] = None; {program}"
+        output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+        return time.perf_counter() - start, output
 
-        rounds = [[once(program) for program in programs] for _ in range(41)]
-        return [sorted(times)[20] * 1000 for times in zip(*rounds, strict=True)]
+    def importing(name):
+        program = f"t = time.perf_counter(); import {name}; print(time.perf_counter() - t)"
+        return float(seconds(program)[1])
 
     check = "from safefetch.cli import main; main(['check', 'https://93.184.215.14/'])"
-    bare, stock, ours, command = median_ms("", "import httpx", "import safefetch", check)
-    stock, ours = stock - bare, ours - bare
+    rounds = [
+        (importing("httpx"), importing("safefetch"), seconds("")[0], seconds(check)[0])
+        for _ in range(41)
+    ]
+    stock, ours, bare, command = (median(times) * 1000 for times in zip(*rounds, strict=True))
     print_row(
         "`import safefetch` (wall)",
         f"{ours:.0f} ms",

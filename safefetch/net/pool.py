@@ -30,7 +30,7 @@ _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
 class Pool:
     def __init__(self, limits: httpx.Limits | None = None) -> None:
-        self._may_widen = limits is None
+        self._may_widen, self._extra_room = limits is None, 0
         self._max_idle_per_origin = _DEFAULT_IDLE_PER_ORIGIN if limits is None else inf
         limits = limits or DEFAULT_LIMITS
         self._max_open = _or_infinite(limits.max_connections)
@@ -96,7 +96,9 @@ class Pool:
                 self._trim(self._max_idle)
                 connections = self._by_origin.get(origin)
                 if not connections:
-                    self._trim(self._max_open - self._busy)
+                    # A batch's extra room is for its own connections, busy or idle.
+                    in_use = min(self._busy, self._extra_room)
+                    self._trim(min(self._max_open - self._busy, self._max_idle - in_use))
                     return None
                 connection = connections.pop()
                 self._forget(connection, origin, connections)
@@ -119,6 +121,7 @@ class Pool:
     def _widen(self, by: int) -> None:
         if self._may_widen:
             with self._lock:
+                self._extra_room += by
                 self._max_idle += by
                 self._max_idle_per_origin += by
                 self._trim(self._max_idle)

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import gc
 import math
 import os
@@ -185,6 +186,22 @@ def test_a_wide_batch_keeps_its_connections_until_it_ends(origins):
             assert result.response
         assert www.connections == 120
         wait_until(lambda: len(www.open) == 100)
+
+
+def test_a_batch_over_many_hosts_does_not_double_its_sockets(origins):
+    www, held = origins.start(), []
+
+    def count_open():
+        with contextlib.suppress(AssertionError):  # the server notices a close a moment later
+            wait_until(lambda: len(www.open) <= 160, 2)
+        held.append(len(www.open))
+
+    together = threading.Barrier(60, action=count_open)
+    url = www.serve(lambda _: together.wait(20) * b"", reply())
+    urls = [url.replace("www", f"h{number}") for number in range(240)]
+    with Fetcher(**origins.settings(resolver=lambda _: [www.address])) as fetcher:
+        assert all(result.response for result in fetcher.fetch_all(urls, concurrency=60))
+    assert max(held) == 160
 
 
 def test_the_wait_for_a_slot_is_under_the_deadline(origins, www):
