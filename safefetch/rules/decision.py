@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from types import CoroutineType
 from typing import NamedTuple
 
 from safefetch.errors import Blocked
@@ -51,5 +52,6 @@ def report_refusal(on_decision: OnDecision | None, error: Blocked) -> None:
 def report(on_decision: OnDecision | None, level: int, decision: Decision) -> None:
     details = (decision.message, decision.reason, decision.address)
     logger.log(level, "%s [reason=%s address=%s]", *details, extra={"decision": decision})
-    if on_decision is not None:
-        on_decision(decision)
+    if on_decision is not None and isinstance(result := on_decision(decision), CoroutineType):
+        result.close()
+        raise TypeError("on_decision must be a plain function: an async one would never run")

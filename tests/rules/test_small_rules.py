@@ -137,6 +137,14 @@ def test_decisions_reach_the_log_and_the_callback(caplog):
     )
 
 
+def test_an_async_callback_is_an_error_rather_than_a_silent_gap_in_the_audit():
+    async def callback(_decision):
+        pass
+
+    with pytest.raises(TypeError, match=r"^on_decision must be a plain function: an async .* run$"):
+        report_allow(callback, URL, None)
+
+
 @given(st.text(st.characters(min_codepoint=32, max_codepoint=126)) | st.just('"; token="x\\'))
 def test_proxy_status_details_cannot_break_out(details):
     status = ProxyStatus("dns_error", details, "", "t")
