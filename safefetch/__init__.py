@@ -1,5 +1,6 @@
 """Fetch URLs chosen by people and models you do not trust."""
 
+from safefetch.adapters.httpx import AsyncClient, AsyncSafeTransport, Client, SafeTransport
 from safefetch.errors import (
     Blocked,
     BudgetExceeded,
@@ -14,7 +15,6 @@ from safefetch.fetch.fetcher import AsyncFetcher, Fetcher, safe_fetch, safe_fetc
 from safefetch.fetch.response import Response
 from safefetch.rules.decision import Decision
 from safefetch.rules.policy import Policy
-from safefetch.transport.for_httpx import AsyncClient, AsyncSafeTransport, Client, SafeTransport
 
 __all__ = [
     "AsyncClient",

@@ -41,6 +41,17 @@ class Reason(StrEnum):
     DEADLINE = "deadline"
 
 
+class Phase(StrEnum):
+    """The step of a request at which it failed or ran out of time. The values are stable."""
+
+    POOL = "pool"
+    LOOKUP = "lookup"
+    CONNECT = "connect"
+    TLS = "tls"
+    SEND = "send"
+    RECEIVE = "receive"
+
+
 class Blocked(httpx.TransportError):
     """A refusal. The message is safe to show to whoever chose the URL; `address` is not."""
 
@@ -91,13 +102,21 @@ def needs_extra(extra: str) -> Iterator[None]:
         ) from error
 
 
-def failure(kind: type[ErrorT], message: str, *, permanent: bool = False) -> ErrorT:
+def failure(
+    kind: type[ErrorT], message: str, *, phase: Phase | None = None, permanent: bool = False
+) -> ErrorT:
     """One of httpx's own errors, made to pickle without the request that it later gains."""
     error = kind(message)
-    state = {"permanent": permanent}
+    state = {"phase": phase, "permanent": permanent}
     # Set on the instance, since a subclass would not be the very type that httpx raises.
     vars(error).update(state, __reduce_ex__=lambda _protocol: (kind, (message,), state))
     return error
+
+
+def phase_of(error: BaseException) -> Phase | None:
+    """The step at which a request failed. None for a refusal, and for errors that are not ours."""
+    phase: Phase | None = getattr(error, "phase", None)
+    return phase
 
 
 # By name, so that httpx2's twins of these classes count without importing httpx2.

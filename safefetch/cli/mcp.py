@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
     with needs_extra("mcp"):  # before the reader, which would name the smaller extra
         import mcp  # noqa: F401
     from safefetch.reader.document import PAGE_CHARS
-    from safefetch.reader.server import build_server
+    from safefetch.server.mcp import build_server
 
     settings = reader_settings_from(args)
     # A bad proxy URL should stop the server now, not fail each of the model's calls.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from safefetch.net.exchange import Exchange
+from safefetch.client.exchange import Exchange
 
 FilePath = str | os.PathLike[str]
 Progress = Callable[[int, int | None], object]

@@ -13,6 +13,7 @@ from collections.abc import (
 from contextlib import asynccontextmanager, contextmanager
 from typing import Self, Unpack
 
+from safefetch.client.pool import Pool
 from safefetch.fetch.batch import DEFAULT_CONCURRENCY, DEFAULT_PER_HOST, Batch, FetchResult
 from safefetch.fetch.download import FilePath, Progress
 from safefetch.fetch.options import (
@@ -25,7 +26,6 @@ from safefetch.fetch.options import (
 )
 from safefetch.fetch.response import AsyncBody, Response, SyncBody, streaming
 from safefetch.fetch.session import Options, Session
-from safefetch.net.pool import Pool
 from safefetch.net.runtime import BLOCKING, Runtime, current_async_runtime, run_blocking
 
 _shared_pool = Pool()

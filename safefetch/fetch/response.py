@@ -10,8 +10,8 @@ from typing import Any
 
 import httpx
 
+from safefetch.client.exchange import Exchange
 from safefetch.fetch.charsets import WebCharsets
-from safefetch.net.exchange import Exchange
 from safefetch.net.runtime import run_blocking
 from safefetch.rules.chain import Request
 from safefetch.rules.text import decode_text

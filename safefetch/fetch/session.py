@@ -7,14 +7,14 @@ from typing import Any
 
 import httpx
 
+from safefetch.client.engine import Engine
+from safefetch.client.exchange import Exchange
+from safefetch.client.pool import Pool
 from safefetch.errors import Blocked
 from safefetch.fetch.download import FilePath, Progress, replacing, save
 from safefetch.fetch.options import Plan, RequestOptions, UrlLike, check_names, route_from
 from safefetch.fetch.request import build_request
 from safefetch.fetch.response import Response, as_httpx_request, settle
-from safefetch.net.engine import Engine
-from safefetch.net.exchange import Exchange
-from safefetch.net.pool import Pool
 from safefetch.net.runtime import Runtime
 from safefetch.rules.chain import first_hop, is_redirect, later_hop, redirected, with_cookies
 from safefetch.rules.content_types import check_content_type

@@ -7,9 +7,9 @@ from typing import Any, Unpack
 
 import httpx
 
+from safefetch.client.pool import Pool
 from safefetch.fetch.options import FetchOptions, UrlLike, check_names
 from safefetch.fetch.session import Session
-from safefetch.net.pool import Pool
 from safefetch.net.runtime import BLOCKING, Runtime, TimeUp, current_async_runtime, run_blocking
 from safefetch.reader.document import Document, Unreadable
 from safefetch.reader.formats import format_of, media_type_of

@@ -18,7 +18,7 @@ import pytest
 import trio
 
 from safefetch import AsyncFetcher, Client, Fetcher, Policy, safe_fetch, safe_fetch_async
-from safefetch.net.pool import Pool
+from safefetch.client.pool import Pool
 from safefetch.net.runtime import BLOCKING, run_blocking
 from tests.support.origin import (
     BODY,

@@ -7,7 +7,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 from safefetch.cli import main
-from safefetch.reader import server
+from safefetch.server import mcp as server
 from tests.reader.support import inside, typed
 from tests.support.origin import HANG_UP, redirect
 

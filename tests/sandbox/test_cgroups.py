@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from safefetch.sandbox import SandboxUnavailable, hierarchy
+from safefetch.sandbox import SandboxUnavailable, cgroup, hierarchy
 
-cgroup = pytest.importorskip("safefetch.sandbox.cgroup")
 V2 = "30 24 0:26 {} {} rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1 = "31 24 0:27 {} {} rw - cgroup cgroup rw,{}\n"
 

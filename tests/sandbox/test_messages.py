@@ -4,10 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safefetch.sandbox import Quotas
+from safefetch.sandbox import Quotas, bootstrap
 from safefetch.sandbox.messages import BadMessage, Reply, parse_reply
-
-bootstrap = pytest.importorskip("safefetch.sandbox.bootstrap")
 
 
 def sent(*fields):

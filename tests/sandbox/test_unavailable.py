@@ -9,11 +9,8 @@ import pytest
 
 from safefetch.cli import main
 from safefetch.errors import MissingExtra
-from safefetch.sandbox import Sandbox, SandboxUnavailable, diagnosis
+from safefetch.sandbox import Sandbox, SandboxUnavailable, command, diagnosis, seccomp
 from tests.sandbox.support import children, ordinary_user
-
-command = pytest.importorskip("safefetch.sandbox.command")
-seccomp = pytest.importorskip("safefetch.sandbox.seccomp")
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from safefetch.rules.headers import RawHeaders
 if TYPE_CHECKING:
     import httpcore
 
-    from safefetch.net.connection import Connection
+    from safefetch.client.connection import Connection
 
 _STEPS_BETWEEN_CHECKPOINTS = 16
 

@@ -20,7 +20,7 @@ from safefetch.net.runtime import Runtime, Signal
 from safefetch.net.workers import after_fork
 
 if TYPE_CHECKING:
-    from safefetch.net.connection import Connection
+    from safefetch.client.connection import Connection
 
 DEFAULT_LIMITS = httpx.Limits(max_keepalive_connections=100, keepalive_expiry=15)
 _DEFAULT_IDLE_PER_ORIGIN = 64

@@ -10,11 +10,11 @@ import h11
 import httpcore
 import httpx
 
+from safefetch.client.backend import AsyncGuardedBackend, GuardedBackend
+from safefetch.client.wire import Wire
 from safefetch.errors import failure
-from safefetch.net.backend import AsyncGuardedBackend, GuardedBackend
 from safefetch.net.route import Route
 from safefetch.net.runtime import Runtime, TimeUp
-from safefetch.net.wire import Wire
 from safefetch.rules.chain import Request
 from safefetch.rules.text import printable
 from safefetch.rules.url import Url

@@ -6,15 +6,15 @@ from typing import Any
 
 import httpx
 
-from safefetch.fetch.charsets import WebCharsets
-from safefetch.fetch.response import AsyncBody, SyncBody
-from safefetch.rules.headers import values_of
-from safefetch.transport.base import (
+from safefetch.adapters.base import (
     AsyncTransport,
     Family,
     GuardedClient,
     SyncTransport,
 )
+from safefetch.fetch.charsets import WebCharsets
+from safefetch.fetch.response import AsyncBody, SyncBody
+from safefetch.rules.headers import values_of
 
 
 class Response(WebCharsets, httpx.Response):

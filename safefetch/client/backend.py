@@ -11,8 +11,8 @@ from typing import Any
 
 import httpcore
 
+from safefetch.client.wire import Wire
 from safefetch.net.runtime import run_blocking
-from safefetch.net.wire import Wire
 
 
 async def _write(wire: Wire, buffer: bytes, timeout: float | None) -> None:

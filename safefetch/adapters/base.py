@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple, Unpack
 
 import httpx
 
-from safefetch.net.exchange import Exchange
+from safefetch.adapters.guard import Guard, TransportOptions
+from safefetch.client.exchange import Exchange
 from safefetch.net.runtime import BLOCKING, current_async_runtime, run_blocking
-from safefetch.transport.guard import Guard, TransportOptions
 
 
 class Family(NamedTuple):

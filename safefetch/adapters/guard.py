@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import httpx
 
+from safefetch.client.engine import Engine
+from safefetch.client.exchange import Exchange
+from safefetch.client.pool import Pool
 from safefetch.errors import Blocked, Reason
 from safefetch.fetch.options import Settings, caps_from, check_names, route_from
 from safefetch.net.connect import SocketOptions
-from safefetch.net.engine import Engine
-from safefetch.net.exchange import Exchange
-from safefetch.net.pool import Pool
 from safefetch.net.runtime import Runtime
 from safefetch.net.trust import Certificate
 from safefetch.rules.budget import Caps

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import httpx
 
-from safefetch.net.exchange import Exchange
+from safefetch.client.exchange import Exchange
+from safefetch.client.pool import Pool
 from safefetch.net.faults import timeout_error
-from safefetch.net.pool import Pool
 from safefetch.net.route import Route
 from safefetch.net.runtime import Runtime, TimeUp
 from safefetch.net.upstream import check_forwarded, forwarding_headers
@@ -21,7 +21,7 @@ from safefetch.rules.decision import OnDecision, report_allow
 if TYPE_CHECKING:
     import httpcore
 
-    from safefetch.net.connection import Connection
+    from safefetch.client.connection import Connection
 
 _NO_EXTENSIONS: Mapping[str, Any] = {}
 
@@ -29,7 +29,7 @@ _NO_EXTENSIONS: Mapping[str, Any] = {}
 @cache
 def _connection_class() -> type[Connection]:
     """httpcore is slow to import, so this waits until an engine is made."""
-    from safefetch.net.connection import Connection
+    from safefetch.client.connection import Connection
 
     return Connection
 

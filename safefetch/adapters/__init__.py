@@ -1,0 +1,1 @@
+"""Thin layers that put the guard beneath other HTTP clients."""

@@ -1,0 +1,95 @@
+"""The transports and clients for httpx2, on the same engine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import httpx
+
+from safefetch import errors
+from safefetch.adapters.base import (
+    AsyncTransport,
+    Family,
+    GuardedClient,
+    SyncTransport,
+)
+from safefetch.fetch.charsets import WebCharsets
+from safefetch.fetch.response import AsyncBody, SyncBody
+
+with errors.needs_extra("httpx2"):
+    import httpx2
+
+__all__ = ["AsyncClient", "AsyncSafeTransport", "Client", "SafeTransport"]
+
+
+class Blocked(errors.Blocked, httpx2.TransportError):  # type: ignore[misc]
+    """A `safefetch.Blocked` that is also httpx2's error."""
+
+
+class BudgetExceeded(errors.BudgetExceeded, Blocked):  # type: ignore[misc]
+    pass
+
+
+class DeadlineExceeded(errors.DeadlineExceeded, BudgetExceeded, httpx2.TimeoutException):  # type: ignore[misc]
+    pass
+
+
+_REFUSALS: dict[type[Exception], type[errors.Blocked]] = {
+    errors.Blocked: Blocked,
+    errors.BudgetExceeded: BudgetExceeded,
+    errors.DeadlineExceeded: DeadlineExceeded,
+}
+
+
+def _translated(error: httpx.RequestError) -> Exception:
+    if type(error) in _REFUSALS:
+        return _REFUSALS[type(error)](*error.__reduce__()[1])
+    kind: type[Exception] = getattr(httpx2, type(error).__name__, httpx2.TransportError)
+    return errors.failure(kind, str(error), permanent=getattr(error, "permanent", False))
+
+
+class Response(WebCharsets, httpx2.Response):  # type: ignore[misc]
+    _decoding_error = httpx2.DecodingError
+
+
+class _SyncBody(SyncBody, httpx2.SyncByteStream):
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            yield from super().__iter__()
+        except httpx.RequestError as error:
+            raise _translated(error) from error.__cause__
+
+
+class _AsyncBody(AsyncBody, httpx2.AsyncByteStream):
+    async def __anext__(self) -> bytes:
+        try:
+            return await super().__anext__()
+        except httpx.RequestError as error:
+            raise _translated(error) from error.__cause__
+
+
+_FAMILY = Family(httpx2.ByteStream, Response, _SyncBody, _AsyncBody, _translated)
+
+
+class SafeTransport(SyncTransport, httpx2.BaseTransport):
+    """Guards an `httpx2.Client` that is given no `proxy=` or `mounts=` of its own."""
+
+    _family = _FAMILY
+
+
+class AsyncSafeTransport(AsyncTransport, httpx2.AsyncBaseTransport):
+    """Guards an `httpx2.AsyncClient` that is given no `proxy=` or `mounts=` of its own."""
+
+    _family = _FAMILY
+
+
+class Client(GuardedClient, httpx2.Client):
+    """An `httpx2.Client` on a `SafeTransport`. It takes the options of both."""
+
+    _transport_class = SafeTransport
+
+
+class AsyncClient(GuardedClient, httpx2.AsyncClient):
+    """An `httpx2.AsyncClient` on an `AsyncSafeTransport`. It takes the options of both."""
+
+    _transport_class = AsyncSafeTransport

@@ -1,0 +1,1 @@
+"""One hop of a fetch: the pool, a connection, the request going out and the body coming in."""

@@ -1,0 +1,1 @@
+"""Services built on the reader and the sandbox."""
