@@ -9,13 +9,13 @@ import inspect
 import socket
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextvars import copy_context
 from math import inf
 from time import monotonic
 from typing import Any
 
-from safefetch.net.runtime import Runtime, Signal
+from safefetch.net.runtime import NeedsEventLoop, Runtime, Signal, TimeUp
 from safefetch.net.workers import after_fork, start_on_thread
 
 Answer = Iterable[str] | Awaitable[Iterable[str]]
@@ -27,6 +27,10 @@ MAX_LOOKUPS = 512
 MAX_LOOKUPS_PER_SITE = 256
 # A lookup is shared while it is this young. An older one may be stuck, and a new one succeed.
 _SHARE_SECONDS = 1.0
+
+
+class NoAddress(Exception):
+    """The name has no address. `__cause__` is the resolver's own error, if it raised one."""
 
 
 def system_resolver(host: str) -> list[str]:
@@ -155,12 +159,21 @@ _lookups = _Lookups()
 after_fork(_lookups.reset)
 
 
-async def resolve(resolver: Resolver, host: str, runtime: Runtime, until: float) -> list[str]:
-    """Raises `TimeUp`, or whatever the resolver raises."""
-    if (until == inf and not runtime.is_async) or inspect.iscoroutinefunction(resolver):
-        answer = _settled(resolver(host))
-    else:
-        answer = await _lookups.look_up(resolver, host, runtime, until)
-    while not isinstance(answer, list):
-        answer = _settled(await runtime.finish(answer, until))
+async def resolve(
+    resolver: Resolver, host: str, runtime: Runtime, until: float, asker: Hashable = None
+) -> list[str]:
+    """Raises `TimeUp` or `NoAddress`."""
+    try:
+        if (until == inf and not runtime.is_async) or inspect.iscoroutinefunction(resolver):
+            answer = _settled(resolver(host))
+        else:
+            answer = await _lookups.look_up(resolver, host, runtime, until)
+        while not isinstance(answer, list):
+            answer = _settled(await runtime.finish(answer, until))
+    except (TimeUp, NeedsEventLoop):
+        raise
+    except Exception as error:  # a caller's resolver may fail in any way
+        raise NoAddress from error
+    if not answer:
+        raise NoAddress
     return answer

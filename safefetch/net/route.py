@@ -11,8 +11,8 @@ from safefetch.errors import failure
 from safefetch.net.connect import SocketOptions, connect, in_dialling_order
 from safefetch.net.faults import network_error, timeout_error
 from safefetch.net.own_addresses import is_own
-from safefetch.net.resolver import Resolver, resolve, system_resolver
-from safefetch.net.runtime import NeedsEventLoop, Runtime, TimeUp
+from safefetch.net.resolver import NoAddress, Resolver, resolve, system_resolver
+from safefetch.net.runtime import Runtime, TimeUp
 from safefetch.net.stream import SocketStream, Stream
 from safefetch.net.tls import TlsStream
 from safefetch.net.trust import Certificate, Verify, context_for
@@ -97,7 +97,7 @@ class Route:
         except TimeUp:
             hint = self._lookup_hint()
             raise timeout_error(httpx.ConnectTimeout, "looking up", budget, until, hint) from None
-        except _NoAnswer as error:
+        except NoAddress as error:
             message = f"Found no address for {url.shown}.{self._lookup_hint()}"
             raise failure(httpx.ConnectError, message) from error.__cause__
         return check_addresses(self.policy, url, answers, is_own)
@@ -136,7 +136,7 @@ class Route:
                 stream.close()
             if isinstance(error, OSError | TimeUp):
                 raise _unreachable("the proxy", error, budget, until) from error
-            if isinstance(error, _NoAnswer | ValueError):
+            if isinstance(error, NoAddress | ValueError):
                 raise failure(httpx.ConnectError, "Found no address for the proxy.") from error
             raise
 
@@ -180,20 +180,8 @@ class Route:
         return " If only the proxy has DNS, and it enforces your policy, pass proxy_resolves=True."
 
 
-class _NoAnswer(Exception):
-    pass
-
-
 async def _answers(resolver: Resolver, url: Url, runtime: Runtime, until: float) -> list[str]:
-    try:
-        answers = await resolve(resolver, url.name, runtime, until)
-    except (TimeUp, NeedsEventLoop):
-        raise
-    except Exception as error:  # a caller's resolver may fail in any way
-        raise _NoAnswer from error
-    if not answers:
-        raise _NoAnswer
-    return answers
+    return await resolve(resolver, url.name, runtime, until)
 
 
 def _unreachable(
