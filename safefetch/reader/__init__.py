@@ -10,6 +10,6 @@ __all__ = ["Document", "Hidden", "Unreadable", "read", "read_async"]
 
 # Only the worker process imports the parsers, so look for them now and say what is missing.
 with needs_extra("read"):
-    for _name in ("html_to_markdown", "pypdf", "selectolax", "tinycss2"):
+    for _name in ("feedparser", "fontTools", "html_to_markdown", "pypdf", "selectolax", "tinycss2"):
         if find_spec(_name) is None:
             raise ModuleNotFoundError(name=_name)

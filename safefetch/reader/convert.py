@@ -21,12 +21,17 @@ _LOOKS_LIKE_HTML = re.compile(
     r"|div|span|p|h1|table|a|b|br|font|iframe|main|article|section)[\s>])",
     re.IGNORECASE,
 )
+_LOOKS_LIKE_FEED = re.compile(
+    r"(?:\s|<\?[^>]*+>|<!--.*?-->|<!DOCTYPE[^>]*+>)*+<(?:rss|(?:atom:)?feed|rdf:RDF)[\s>]",
+    re.DOTALL,
+)
 _NOT_TEXT = re.compile("[\x00-\x08\x0e-\x1a\ufffd]")
 
 
-def convert(body: bytes, content_type: str, url: str) -> dict[str, Any]:
+def convert(body: bytes, content_type: str, url: str, *, whole_page: bool) -> dict[str, Any]:
+    """The fields of the `Document`, as JSON can hold them. Raises `Unreadable`."""
     findings = Findings()
-    media_type, text = _text_of(body, content_type, url, findings)
+    media_type, text = _text_of(body, content_type, url, findings, whole_page)
     limit = max(_MIN_TEXT_LIMIT, 2 * len(body))
     if len(text) > limit:
         findings.notes.append(f"The text was cut after {limit} of its {len(text)} characters.")
@@ -41,10 +46,14 @@ def convert(body: bytes, content_type: str, url: str) -> dict[str, Any]:
         "open_graph": findings.open_graph,
         "hidden": findings.hidden(),
         "notes": findings.notes,
+        "is_pruned": findings.is_pruned,
     }
 
 
-def _text_of(body: bytes, content_type: str, url: str, findings: Findings) -> tuple[str, str]:
+def _text_of(
+    body: bytes, content_type: str, url: str, findings: Findings, whole_page: bool
+) -> tuple[str, str]:
+    """The media type that the body was read as, and its text."""
     media_type = media_type_of(content_type)
     kind = format_of(media_type)
     if _LOOKS_LIKE_PDF.match(body) or kind == "pdf":
@@ -58,10 +67,15 @@ def _text_of(body: bytes, content_type: str, url: str, findings: Findings) -> tu
     sample = text[:1024]
     if "\0" in sample and len(_NOT_TEXT.findall(sample)) > 4 + len(sample) // 20:
         raise Unreadable("the body is binary data, not text")
+    if kind != "text" and _LOOKS_LIKE_FEED.match(text):
+        from safefetch.reader.feeds import feed_to_text
+
+        if feed := feed_to_text(text, url, findings, whole_page=whole_page):
+            return feed
     if kind == "unknown":
         is_html = _LOOKS_LIKE_HTML.match(sample)
         kind, media_type = ("html", "text/html") if is_html else ("text", "text/plain")
     if kind != "html":
         return media_type, text
     html = text if media_type == "text/html" else from_xhtml(text)
-    return media_type, html_to_text(html, url, findings)
+    return media_type, html_to_text(html, url, findings, whole_page=whole_page)

@@ -18,6 +18,7 @@ PAGE_CHARS = 20_000
 _MAX_TITLE_CHARS = 300
 _MAX_URL_CHARS = 2_000
 
+_PRUNED = "This is the main content only. For menus, comments and the rest, use whole_page=True."
 _BOUNDARY = "untrusted-content"
 _BOUNDARY_LOOK_ALIKE = re.compile(rf"<(?=[\s/]{{0,8}}{_BOUNDARY})", re.IGNORECASE)
 
@@ -42,7 +43,19 @@ class Hidden(str):
 
 @dataclass(frozen=True)
 class Document:
-    """A page as text. Everything but `notes` was written by whoever runs the server."""
+    """A page as text. Every string outside `notes` was written by whoever runs the server.
+
+    Attributes:
+        url: The final URL, after redirects.
+        title: One line. For the main content of a page, it lacks the site's name.
+        markdown: The text.
+        hidden: The text that was left out because a person would not see it.
+        description: One line, from the page's metadata.
+        open_graph: OpenGraph data such as `title` and `image`, with absolute URLs.
+        content_type: The media type that the body was read as.
+        notes: safefetch's own remarks, such as that the page needs JavaScript.
+        is_pruned: Whether `whole_page=True` would give text that `markdown` lacks.
+    """
 
     url: str
     title: str = ""
@@ -52,6 +65,7 @@ class Document:
     open_graph: dict[str, str] = field(default_factory=dict, hash=False)
     content_type: str = "text/html"
     notes: tuple[str, ...] = ()
+    is_pruned: bool = False
 
     @classmethod
     def _from_conversion(cls, url: str, fields: dict[str, Any]) -> Self:
@@ -66,7 +80,16 @@ class Document:
     def for_model(self, start: int = 0, max_chars: int | None = PAGE_CHARS) -> str:
         """One page of the text, from character `start`, marked as untrusted data.
 
-        `max_chars=None` gives all the rest.
+        Args:
+            start: The character to start from. Each page says where the next one starts.
+            max_chars: The most text on the page, or `None` for all the rest.
+
+        Returns:
+            The URL, the title and the text inside a boundary that the page cannot forge. After
+            it come the notes, and how to get what was pruned or is on later pages.
+
+        Raises:
+            ValueError: `start` is outside the text, or `max_chars` is below 1.
         """
         end = self.next_start(start, max_chars)
         total = len(self._text)
@@ -84,6 +107,8 @@ class Document:
             f"</{boundary}>",
             *self.notes,
         ]
+        if self.is_pruned:
+            lines.append(_PRUNED)
         if end is not None:
             lines.append(f"Characters {start} to {end} of {total}. For more, use start={end}.")
         elif start:
@@ -91,7 +116,10 @@ class Document:
         return "\n".join(lines)
 
     def next_start(self, start: int = 0, max_chars: int | None = PAGE_CHARS) -> int | None:
-        """Where the page after the one at `start` begins, or `None` if that is the last."""
+        """Where the page after the one at `start` begins, or `None` if that is the last.
+
+        It takes the arguments of `for_model`, and raises as that does.
+        """
         text = self._text
         if not 0 <= start <= len(text):
             raise ValueError(f"start must be from 0 to {len(text)}, the length of the text")
@@ -106,7 +134,7 @@ class Document:
         return end
 
     def pages(self, max_chars: int = PAGE_CHARS) -> Iterator[str]:
-        """`for_model` for each page in turn."""
+        """`for_model` for each page in turn, with at most `max_chars` of text on each."""
         start: int | None = 0
         while start is not None:
             yield self.for_model(start, max_chars)

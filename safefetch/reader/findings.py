@@ -11,10 +11,13 @@ _MAX_PIECES = 1_000
 
 @dataclass
 class Findings:
+    """Metadata, notes and hidden text, filled in by each stage of a conversion."""
+
     title: str = ""
     description: str = ""
     open_graph: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    is_pruned: bool = False
     _pieces: list[tuple[str, str]] = field(default_factory=list)
     _overflow: dict[str, list[str]] = field(default_factory=dict)
 
@@ -29,4 +32,5 @@ class Findings:
             self._overflow.setdefault(kind, []).append(text)
 
     def hidden(self) -> list[tuple[str, str]]:
+        """Each piece that was left out, and its kind."""
         return self._pieces + [("\n".join(texts), kind) for kind, texts in self._overflow.items()]

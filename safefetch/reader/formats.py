@@ -15,12 +15,10 @@ _FORMATS: dict[str, Format] = {
     "application/xhtml+xml": "html",
     "application/pdf": "pdf",
     "application/x-pdf": "pdf",
-    **dict.fromkeys(
-        ("", "application/download", "application/force-download", "application/octet-stream"),
-        "unknown",
-    ),
-    "binary/octet-stream": "unknown",
+    "": "unknown",
 }
+# Labels that say "save this" and nothing of what it is, and the misspelt labels of PDF.
+_VAGUE_SUBTYPE = re.compile(r"download|octet|pdf$|^(?:acrobat|attachment|binary|file|save|unknown)")
 _TEXT_SUBTYPES = names(
     "csv ecmascript graphql javascript json json-seq jsonl markdown ndjson sh sql tex toml yaml"
 )
@@ -38,6 +36,8 @@ def format_of(media_type: str) -> Format | None:
         return _FORMATS[media_type]
     family, _, subtype = media_type.partition("/")
     syntax = subtype.rpartition("+")[2].removeprefix("x-")
+    if family != "image" and "+" not in subtype and _VAGUE_SUBTYPE.search(syntax):
+        return "unknown"
     if family not in ("application", "text"):
         return None
     if syntax == "xml":

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import re
-from html import escape
+from html import escape, unescape
 
 import html_to_markdown
 
-from safefetch.reader import streamed, tree
+from safefetch.reader import revealing, tree
 from safefetch.reader.characters import one_line
 from safefetch.reader.css.cascade import Cascade
 from safefetch.reader.findings import Findings
-from safefetch.reader.markup import Writer, absolute_url
 from safefetch.reader.tree import Element
 from safefetch.reader.visibility import Visibility
+from safefetch.reader.writer import Writer, absolute_url
 
 _OPTIONS = html_to_markdown.ConversionOptions(
     compact_tables=True,
+    escape_asterisks=True,
     extract_metadata=False,
     preprocessing=html_to_markdown.PreprocessingOptions(enabled=False),
     sub_symbol="<sub>",
@@ -46,7 +47,23 @@ def _as_html(match: re.Match[str]) -> str:
     return match[0].replace("<![CDATA[", "").replace("]]>", "")
 
 
-def html_to_text(html: str, url: str, findings: Findings) -> str:
+def fragment_to_text(html: str, base_url: str, findings: Findings) -> str:
+    """Markdown of all that is seen in a piece of HTML that is no page, such as a feed's entry."""
+    elements = tree.parse(tree.within_nesting_limit(html, findings), scripting=True)
+    plain = Writer(Visibility(elements, Cascade(elements)), base_url, findings).write(elements[0])
+    return (html_to_markdown.convert(plain, _OPTIONS).content or "").strip("\n")
+
+
+def visible_text(html: str, findings: Findings) -> str:
+    """The words that are seen in a piece of HTML, with no markup."""
+    if "<" not in html:
+        return unescape(html)
+    elements = tree.parse(tree.within_nesting_limit(html, findings), scripting=True)
+    plain = Writer(Visibility(elements, Cascade(elements)), "", findings).write(elements[0])
+    return unescape(re.sub("<[^>]*>", "", re.sub("<(?:br|div|li|p)>", " ", plain)))
+
+
+def html_to_text(html: str, url: str, findings: Findings, *, whole_page: bool) -> str:
     html = tree.within_nesting_limit(html, findings)
     elements, visibility = _as_seen(html, findings)
     base_url = _read_metadata(elements, url, findings)
@@ -70,11 +87,11 @@ def _as_seen(html: str, findings: Findings) -> tuple[list[Element], Visibility]:
     elements = tree.parse(html, scripting=True)
     cascade = Cascade(elements)
     visibility = Visibility(elements, cascade)
-    seen = streamed.seen_length(elements, visibility)
-    if not streamed.is_nearly_empty(seen):
+    seen = revealing.seen_length(elements, visibility)
+    if not revealing.is_nearly_empty(seen):
         return elements, visibility
 
-    if containers := streamed.page_containers(elements, visibility, seen):
+    if containers := revealing.page_containers(elements, visibility, seen):
         findings.notes.append(
             "The visible page was nearly empty, so the text of a hidden container was used."
         )
@@ -84,7 +101,7 @@ def _as_seen(html: str, findings: Findings) -> tuple[list[Element], Visibility]:
     if any(element.tag == "noscript" for element in elements):
         unscripted = tree.parse(html, scripting=False)
         without_scripts = Visibility(unscripted, Cascade(unscripted), scripting=False)
-        if streamed.outweighs(streamed.seen_length(unscripted, without_scripts), seen):
+        if revealing.outweighs(revealing.seen_length(unscripted, without_scripts), seen):
             findings.notes.append(
                 "The visible page was nearly empty, so its hidden <noscript> text was used."
             )

@@ -15,7 +15,7 @@ _CODE_OR_IMAGE = re.compile(
 
 def without_images(markdown: str, media_type: str) -> str:
     """Replace images with their alt text, outside code. Other types than Markdown are left be."""
-    if not media_type.endswith(("html", "xhtml+xml", "markdown")):
+    if not media_type.endswith(("html", "xhtml+xml", "markdown", "/atom+xml", "/rss+xml")):
         return markdown
     if "![" not in markdown and "<im" not in markdown.lower():
         return markdown

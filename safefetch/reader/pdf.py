@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import logging
+import unicodedata
 
 from pypdf import PageObject, PdfReader
 from pypdf.errors import FileNotDecryptedError
@@ -11,10 +12,13 @@ from pypdf.errors import FileNotDecryptedError
 from safefetch.reader.characters import one_line
 from safefetch.reader.document import Unreadable
 from safefetch.reader.findings import Findings
-from safefetch.reader.pdf_visibility import Judge
+from safefetch.reader.pdf_visibility import TextExtractor
+
+# A typesetter's "fi" is one character, which no search for the word would find.
+_LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
 
 
-class _Complaints(logging.Handler):
+class _SkippedContentHandler(logging.Handler):
     """pypdf tells of content that it skipped in its log alone."""
 
     has_skipped = False
@@ -25,8 +29,9 @@ class _Complaints(logging.Handler):
 
 
 def pdf_to_text(body: bytes, findings: Findings) -> str:
-    complaints = _Complaints()
-    logging.getLogger("pypdf").handlers = [complaints]
+    """The seen text of each page in turn. Raises `Unreadable` for a damaged or locked file."""
+    handler = _SkippedContentHandler()
+    logging.getLogger("pypdf").handlers = [handler]
     try:
         reader = PdfReader(io.BytesIO(body))
         pages = list(reader.pages)
@@ -45,18 +50,20 @@ def pdf_to_text(body: bytes, findings: Findings) -> str:
         findings.notes.append(
             f"{failures} of {len(pages)} PDF pages are damaged and were left out."
         )
-    elif complaints.has_skipped:
+    elif handler.has_skipped:
         findings.notes.append("Part of the PDF is damaged, so text may be missing.")
     elif not any(texts):
         findings.notes.append("The PDF holds no text. It may be a scan.")
     _read_metadata(reader, findings)
-    return "\n\n".join(filter(None, texts))
+    return "\n\n".join(filter(None, texts)).translate(_LIGATURES)
 
 
 def _read_metadata(reader: PdfReader, findings: Findings) -> None:
     try:
         if metadata := reader.metadata:
-            findings.title = one_line(str(metadata.title or ""), findings.hide)
+            findings.title = one_line(
+                str(metadata.title or "").translate(_LIGATURES), findings.hide
+            )
             findings.description = one_line(str(metadata.subject or ""), findings.hide)
     except Exception:
         findings.notes.append("The PDF's title is damaged and was left out.")
@@ -64,13 +71,13 @@ def _read_metadata(reader: PdfReader, findings: Findings) -> None:
 
 def _page_text(page: PageObject, findings: Findings) -> str | None:
     try:
-        judge = Judge(page)
-        text = judge.extract()
-        if judge.kinds and judge.artwork:  # only now is it known what lies under the text
-            judge = Judge(page, judge.artwork)
-            text = judge.extract()
-        for kind in sorted(judge.kinds):
-            findings.hide(kind, Judge(page, judge.artwork, keep=kind).extract())
+        extractor = TextExtractor(page)
+        text = extractor.extract()
+        if extractor.kinds and extractor.artwork:  # only now is it known what lies under the text
+            extractor = TextExtractor(page, extractor.artwork)
+            text = extractor.extract()
+        for kind in sorted(extractor.kinds):
+            findings.hide(kind, TextExtractor(page, extractor.artwork, keep=kind).extract())
     except MemoryError:
         raise
     except Exception:

@@ -49,7 +49,7 @@ _EVERYWHERE = Box(-inf, -inf, inf, inf)
 
 
 @dataclass
-class _Ink:
+class _TextState:
     is_white: bool = False
     is_clear: bool = False
     mode: int = 0
@@ -62,11 +62,11 @@ class _Stream:
 
     resources: Any
     to_page: Matrix
-    ink: _Ink
-    saved: list[_Ink] = field(default_factory=list)
+    state: _TextState
+    saved: list[_TextState] = field(default_factory=list)
 
 
-class Judge:
+class TextExtractor:
     """Extracts the text that is unseen for the reason `keep`; for no reason, the seen text.
 
     Over the artwork `under` it, white text can be read, and invisible text is the words of a scan.
@@ -76,7 +76,7 @@ class Judge:
         self._page = page
         self._under = under if len(under) <= _MAX_BOXES else [_EVERYWHERE]
         self._keep = keep
-        self._streams = [_Stream(_entry(page, "/Resources"), _IDENTITY, _Ink())]
+        self._streams = [_Stream(_entry(page, "/Resources"), _IDENTITY, _TextState())]
         self._path: list[float] = []
         self._blanked: Any = None
         self.artwork: list[Box] = []
@@ -98,7 +98,7 @@ class Judge:
         elif operator in _EXTENDS_PATH:
             self._extend_path(operator, operands)
         elif operator in _ENDS_PATH:
-            if operator in _FILLS_PATH and self._path and not stream.ink.is_white:
+            if operator in _FILLS_PATH and self._path and not stream.state.is_white:
                 self.artwork.append(Box.around(self._path, mult(matrix, stream.to_page)))
             self._path = []
         elif operator == b"sh":
@@ -108,7 +108,7 @@ class Judge:
         elif operator == b"Do":
             self._enter(_resource(stream, "/XObject", operands), mult(matrix, stream.to_page))
         else:
-            _set_ink(stream, operator, operands)
+            _set_text_state(stream, operator, operands)
 
     def _after(self, operator: bytes, operands: Any, *_matrices: Matrix) -> None:
         if operator == b"Do":
@@ -131,20 +131,20 @@ class Judge:
         if _are_numbers(own := _entry(drawn, "/Matrix")) and len(own) == 6:
             matrix = mult(own, matrix)
         resources = _entry(drawn, "/Resources") or outer.resources
-        self._streams.append(_Stream(resources, matrix, replace(outer.ink)))
+        self._streams.append(_Stream(resources, matrix, replace(outer.state)))
 
     def _why_unseen(self, matrix: Matrix) -> str:
-        ink, edges = self._streams[-1].ink, self._page.mediabox
-        size = None if ink.size is None else ink.size * hypot(matrix[2], matrix[3])
+        state, edges = self._streams[-1].state, self._page.mediabox
+        size = None if state.size is None else state.size * hypot(matrix[2], matrix[3])
         if size is not None and size * self._page.user_unit <= _LARGEST_UNREADABLE_FONT:
             return "size"
         for place, ends in ((matrix[4], edges[::2]), (matrix[5], edges[1::2])):
             if not min(ends) - _MARGIN < place < max(ends) + _MARGIN:
                 return "off_screen"
-        if ink.mode in _INVISIBLE_MODES:
+        if state.mode in _INVISIBLE_MODES:
             kind = "visibility"
-        elif ink.mode == 0 and (ink.is_clear or ink.is_white):
-            kind = "opacity" if ink.is_clear else "colour"
+        elif state.mode == 0 and (state.is_clear or state.is_white):
+            kind = "opacity" if state.is_clear else "colour"
         else:
             return ""
         # pypdf knows where the line starts, but not how far along it the text is.
@@ -152,23 +152,23 @@ class Judge:
         return "" if any(line.is_near(box, size or _MARGIN) for box in self._under) else kind
 
 
-def _set_ink(stream: _Stream, operator: bytes, operands: list[Any]) -> None:
-    ink = stream.ink
+def _set_text_state(stream: _Stream, operator: bytes, operands: list[Any]) -> None:
+    state = stream.state
     if operator == b"q":
-        stream.saved.append(replace(ink))
+        stream.saved.append(replace(state))
     elif operator == b"Q" and stream.saved:
-        stream.ink = stream.saved.pop()
+        stream.state = stream.saved.pop()
     elif operator in _SETS_FILL:
-        ink.is_white = _is_white(operator, operands)
+        state.is_white = _is_white(operator, operands)
     elif operator == b"Tr" and operands:
-        ink.mode = operands[0]
+        state.mode = operands[0]
     elif operator == b"gs":
         if _are_numbers([alpha := _entry(_resource(stream, "/ExtGState", operands), "/ca")]):
-            ink.is_clear = alpha <= _FAINTEST
+            state.is_clear = alpha <= _FAINTEST
     elif operator == b"Tf" and _are_numbers(operands[1:]):
         # A Type 3 font has a matrix of its own, so its size says nothing.
         is_self_scaled = _entry(_resource(stream, "/Font", operands), "/Subtype") == "/Type3"
-        ink.size = None if is_self_scaled else abs(operands[1])
+        state.size = None if is_self_scaled else abs(operands[1])
 
 
 def _entry(dictionary: Any, key: Any) -> Any:

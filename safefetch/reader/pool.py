@@ -1,4 +1,7 @@
-"""The worker processes, each driven by a thread so that no caller waits on a pipe."""
+"""The worker processes, each driven by a thread so that no caller waits on a pipe.
+
+Parsers of hostile input can loop, abort or eat memory, so they run where they can be killed.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,10 @@ _IDLE_SECONDS = 120.0
 _LONG_JOB_SECONDS = 3.0
 # Not multiprocessing, which would run the caller's script again.
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; import safefetch.reader.worker as w; w.main()"
-_STOPPED = {"error": "the converter crashed on it, or needed more than budget_memory"}
+_STOPPED = {
+    "error": "the converter crashed on it, or needed more than budget_memory",
+    "needs_restart": True,
+}
 
 
 @dataclass(eq=False)
@@ -45,6 +51,8 @@ def _import_path() -> list[str]:
 
 
 class _Worker:
+    """One process, and the pipes to it."""
+
     def __init__(self) -> None:
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOTSTRAP, *_import_path()],
@@ -87,6 +95,8 @@ class _Worker:
 
 
 class Workers:
+    """A pool of worker processes that grows with demand and shrinks when idle."""
+
     def __init__(self) -> None:
         self._workers: set[_Worker] = set()
         self._is_exiting = False
@@ -103,6 +113,7 @@ class Workers:
         self._free = 0  # threads that are idle or starting a process
 
     def kill(self) -> None:
+        """End every worker and start no more, because Python is exiting."""
         self._is_exiting = True
         for worker in list(self._workers):
             worker.process.kill()
@@ -190,8 +201,8 @@ class Workers:
             was_killed, job.worker = job.worker is None, None
             self._free += 1
         job.done.set()
-        is_spent = reply is _STOPPED or "memory" in reply.get("error", "")
-        return not (was_killed or is_spent) and monotonic() - started < _LONG_JOB_SECONDS
+        is_spent = was_killed or reply.get("needs_restart", False)
+        return not is_spent and monotonic() - started < _LONG_JOB_SECONDS
 
 
 WORKERS = Workers()

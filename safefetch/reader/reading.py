@@ -18,37 +18,65 @@ from safefetch.rules.decision import report_refusal
 
 BUDGET_MEMORY = 1_000_000_000
 
+# Given "*/*" alone, some sites answer with JSON or a 404.
+_ACCEPT = "text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8"
 _REQUEST_ONLY = ("method", "params", "content", "json", "data")
 _connections = Pool()
 
 
 class ReadOptions(FetchOptions, total=False):
+    """The options of `safe_fetch`, and the memory that a conversion may take."""
+
     budget_memory: int | None
 
 
-def read(url: UrlLike, **options: Unpack[ReadOptions]) -> Document:
-    """Fetch an untrusted URL and turn it into text. Takes the options of `safe_fetch`.
+def read(url: UrlLike, *, whole_page: bool = False, **options: Unpack[ReadOptions]) -> Document:
+    """Fetch an untrusted URL and turn it into text, less what a person would not see.
 
-    Raises what `safe_fetch` does, `httpx.HTTPStatusError` for an error status, and `Unreadable`.
+    Args:
+        url: The http or https URL of a page, a PDF, a feed or a text file.
+        whole_page: Keep menus, footers, comments and every link. By default a page gives its
+            main content, and a feed gives the summary of each entry.
+        **options: Those of `safe_fetch`, and `budget_memory`, the bytes that the conversion may
+            take (1 GB by default). `budget_seconds` covers the conversion too.
+
+    Returns:
+        The text and its metadata. `Document.for_model()` marks it as untrusted, for a prompt.
+
+    Raises:
+        Blocked: The policy or a budget refused the URL, a redirect or a refresh.
+        Unreadable: The body holds no text, is damaged, or is too costly to convert.
+        httpx.HTTPStatusError: The status is not 2xx.
+        httpx.RequestError: The network failed.
     """
-    return run_blocking(_read(url, options, BLOCKING))
+    return run_blocking(_read(url, whole_page, options, BLOCKING))
 
 
-async def read_async(url: UrlLike, **options: Unpack[ReadOptions]) -> Document:
-    """`read` for asyncio and trio. Cancelling it stops the conversion too."""
-    return await _read(url, options, current_async_runtime())
+async def read_async(
+    url: UrlLike, *, whole_page: bool = False, **options: Unpack[ReadOptions]
+) -> Document:
+    """`read` for asyncio and trio, with the same arguments and errors.
+
+    Cancelling it stops the conversion too.
+    """
+    return await _read(url, whole_page, options, current_async_runtime())
 
 
 def check_budget_memory(size: object) -> None:
+    """Raise `ValueError` unless `size` will do as `budget_memory`."""
     if size is not None and not (isinstance(size, int) and size > 0):
         raise ValueError(f"budget_memory is a whole number of bytes, or None: not {size!r}")
 
 
-async def _read(url: UrlLike, options: Mapping[str, Any], runtime: Runtime) -> Document:
+async def _read(
+    url: UrlLike, whole_page: bool, options: Mapping[str, Any], runtime: Runtime
+) -> Document:
     check_names(options, ReadOptions)
     memory = options.get("budget_memory", BUDGET_MEMORY)
     check_budget_memory(memory)
-    session = Session(_connections, options)
+    headers = httpx.Headers(options.get("headers"), encoding="utf-8")
+    headers.setdefault("Accept", _ACCEPT)
+    session = Session(_connections, {**options, "headers": headers.raw})
     request = {name: options[name] for name in _REQUEST_ONLY if name in options}
     WORKERS.warm_up()
 
@@ -63,7 +91,12 @@ async def _read(url: UrlLike, options: Mapping[str, Any], runtime: Runtime) -> D
                 "Markdown and plain text are read."
             )
         body = await exchange.read_all()
-        job = {"content_type": content_type, "url": final.href, "memory": memory}
+        job = {
+            "content_type": content_type,
+            "url": final.href,
+            "memory": memory,
+            "whole_page": bool(whole_page),
+        }
         try:
             reply = await WORKERS.convert(runtime, job, body, budget.deadline)
         except TimeUp:

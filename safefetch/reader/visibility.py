@@ -6,8 +6,8 @@ from collections.abc import Collection, Hashable
 from functools import cached_property
 from itertools import accumulate
 
+from safefetch.reader.css.appearance import Appearance, ElementTraits, canvas, derive, is_off_screen
 from safefetch.reader.css.cascade import Cascade
-from safefetch.reader.css.look import Look, Traits, canvas, derive, is_off_screen
 from safefetch.reader.css.media import View
 from safefetch.reader.css.style import Style
 from safefetch.reader.names import names
@@ -32,7 +32,7 @@ _PICTURES = {"canvas", "iframe", "img", "object", "picture", "svg", "video"}
 _SVG_TEXT = {"a", "text", "textpath", "tspan"}
 _CONCEALING = {"display", "visibility", "opacity"}
 
-Looks = tuple[Look, ...]  # one for each view
+Appearances = tuple[Appearance, ...]  # one for each view
 
 
 class Visibility:
@@ -52,65 +52,74 @@ class Visibility:
         self._over_artwork: dict[Element, bool] = {}
         views = cascade.views()
         page = canvas(is_known=not cascade.has_linked_sheet, is_dark=cascade.is_dark)
-        derived: dict[Hashable, Looks] = {}
-        self._looks: list[Looks] = []
+        derived: dict[Hashable, Appearances] = {}
+        self._appearances: list[Appearances] = []
         for element in elements:
-            above = self._looks[element.parent.index] if element.parent else (page,) * len(views)
+            above = (
+                self._appearances[element.parent.index] if element.parent else (page,) * len(views)
+            )
             traits = self._traits(element)
             is_revealed = element in revealed
             key = above, traits, is_revealed, cascade.signature(element)
-            if (looks := derived.get(key)) is None:
-                looks = derived[key] = tuple(
+            if (appearances := derived.get(key)) is None:
+                appearances = derived[key] = tuple(
                     self._derive(element, traits, parent, view, is_revealed)
                     for parent, view in zip(above, views, strict=True)
                 )
-            self._looks.append(looks)
+            self._appearances.append(appearances)
 
     def why_unseen(self, element: Element) -> str:
         """Why the text directly inside `element` is seen in no view; empty if it is seen."""
-        looks = self._looks[element.index]
-        for look in looks:
-            if not look.unseen:
-                return self._why_not_drawn(element, look)
-        if any(look.unseen == "colour" for look in looks) and self._is_over_artwork(element):
+        appearances = self._appearances[element.index]
+        for appearance in appearances:
+            if not appearance.unseen:
+                return self._why_not_drawn(element, appearance)
+        if any(
+            appearance.unseen == "colour" for appearance in appearances
+        ) and self._is_over_artwork(element):
             return ""
-        return looks[0].unseen
+        return appearances[0].unseen
 
     def why_box_unseen(self, element: Element) -> str:
         """As `why_unseen`, for a picture: its font and its colours do not matter."""
-        looks = self._looks[element.index]
-        is_seen = any(k.is_visible and not (k.removed or is_off_screen(k)) for k in looks)
-        return "" if is_seen else looks[0].unseen
+        appearances = self._appearances[element.index]
+        is_seen = any(k.is_visible and not (k.removed or is_off_screen(k)) for k in appearances)
+        return "" if is_seen else appearances[0].unseen
 
     def is_removed(self, element: Element) -> bool:
-        return all(look.removed for look in self._looks[element.index])
+        return all(appearance.removed for appearance in self._appearances[element.index])
 
     def display(self, element: Element) -> str:
-        return self._looks[element.index][0].display
+        return self._appearances[element.index][0].display
 
-    def _why_not_drawn(self, element: Element, look: Look) -> str:
-        is_stray = look.in_svg and element.tag not in _SVG_TEXT
+    def _why_not_drawn(self, element: Element, appearance: Appearance) -> str:
+        is_stray = appearance.in_svg and element.tag not in _SVG_TEXT
         return "not_rendered" if is_stray or _has_fallback(element) else ""
 
-    def _traits(self, element: Element) -> Traits:
+    def _traits(self, element: Element) -> ElementTraits:
         tag, attributes = element.tag, element.attributes
         if tag in _NEVER_DRAWN and (self._scripting or tag != "noscript"):
-            return Traits(tag, _NEVER_DRAWN[tag], can_be_shown=False)
+            return ElementTraits(tag, _NEVER_DRAWN[tag], can_be_shown=False)
         if tag == "template" and element.keyword("shadowrootmode") not in ("open", "closed"):
-            return Traits(tag, "template", can_be_shown=False)
+            return ElementTraits(tag, "template", can_be_shown=False)
         if element.parent and _has_fallback(element.parent):
-            return Traits(tag, "not_rendered", can_be_shown=False)
+            return ElementTraits(tag, "not_rendered", can_be_shown=False)
         unshown = ""
         if "hidden" in attributes and element.keyword("hidden") != "until-found":
             unshown = "hidden_attribute"
         elif "popover" in attributes or (tag == "dialog" and "open" not in attributes):
             unshown = "display"
         is_link = tag == "a" and "href" in attributes
-        return Traits(tag, unshown, True, is_link, self._cascade.has_foreign_class(element))
+        return ElementTraits(tag, unshown, True, is_link, self._cascade.has_foreign_class(element))
 
     def _derive(
-        self, element: Element, traits: Traits, parent: Look, view: View, is_revealed: bool
-    ) -> Look:
+        self,
+        element: Element,
+        traits: ElementTraits,
+        parent: Appearance,
+        view: View,
+        is_revealed: bool,
+    ) -> Appearance:
         try:
             declared = {} if parent.removed else self._cascade.declared(element, view)
             style = Style(declared, parent.variables)
@@ -135,11 +144,11 @@ class Visibility:
                 found = self._over_artwork[element]
                 break
             path.append(element)
-            look = self._looks[element.index][0]
+            appearance = self._appearances[element.index][0]
             found = self._holds_layered_artwork(element)
-            if look.paints:
+            if appearance.paints:
                 break
-            if look.is_layered and self._artwork(element.parent) > self._artwork(element, 0):
+            if appearance.is_layered and self._artwork(element.parent) > self._artwork(element, 0):
                 found = True
             element = element.parent
         self._over_artwork.update(dict.fromkeys(path, found))
@@ -147,7 +156,7 @@ class Visibility:
 
     def _holds_layered_artwork(self, element: Element) -> bool:
         return any(
-            self._looks[child.index][0].is_layered and self._artwork(child, 0)
+            self._appearances[child.index][0].is_layered and self._artwork(child, 0)
             for child in element.child_elements()
         )
 
@@ -158,8 +167,8 @@ class Visibility:
     @cached_property
     def _artwork_before(self) -> list[int]:
         counts = (
-            not looks[0].removed and (looks[0].paints or element.tag in _PICTURES)
-            for element, looks in zip(self._elements, self._looks, strict=True)
+            not appearances[0].removed and (appearances[0].paints or element.tag in _PICTURES)
+            for element, appearances in zip(self._elements, self._appearances, strict=True)
         )
         return list(accumulate(counts, int.__add__, initial=0))
 

@@ -1,7 +1,8 @@
 """The process in which bodies are converted, one at a time.
 
 A request is a line of JSON and then the body. A reply is a line of JSON: never a pickle, since
-this process has handled hostile input.
+this process has handled hostile input. It holds a `document`, or an `error` and perhaps
+`needs_restart`, which asks for this process to be replaced.
 """
 
 from __future__ import annotations
@@ -23,12 +24,14 @@ _LONGEST_ALARM = 1e8
 
 
 def main() -> None:
+    """Serve the parent over standard input and output."""
     with os.fdopen(os.dup(1), "wb") as replies:
         os.dup2(2, 1)  # whatever a library prints must not be taken for a reply
         serve(sys.stdin.buffer, replies)
 
 
 def serve(requests: BinaryIO, replies: BinaryIO) -> None:
+    """Answer each request in turn, until the parent closes the pipe."""
     # Collecting while a large tree is being built takes longer than building it.
     gc.freeze()
     gc.disable()
@@ -45,11 +48,13 @@ def serve(requests: BinaryIO, replies: BinaryIO) -> None:
 def _answer(request: dict[str, Any], body: bytes) -> dict[str, Any]:
     try:
         with _bounded(request["memory"], request["seconds"]):
-            return {"document": convert(body, request["content_type"], request["url"])}
+            content_type, url = request["content_type"], request["url"]
+            return {"document": convert(body, content_type, url, whole_page=request["whole_page"])}
     except Unreadable as error:
         return {"error": str(error)}
     except MemoryError:
-        return {"error": f"converting it takes over budget_memory={request['memory']} bytes"}
+        error_text = f"converting it takes over budget_memory={request['memory']} bytes"
+        return {"error": error_text, "needs_restart": True}
     except RecursionError:
         return {"error": "it is nested too deeply"}
     except Exception as error:  # its message may quote the page

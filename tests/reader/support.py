@@ -11,9 +11,11 @@ from tests.support.origin import reply
 URL = "https://www.site.test/docs/page.html"
 
 
-def converted(body, content_type="text/html; charset=utf-8"):
+def converted(body, content_type="text/html; charset=utf-8", whole_page=False):
     """The conversion alone, in this process."""
-    fields = convert(body.encode() if isinstance(body, str) else body, content_type, URL)
+    fields = convert(
+        body.encode() if isinstance(body, str) else body, content_type, URL, whole_page=whole_page
+    )
     return Document._from_conversion(URL, fields)
 
 

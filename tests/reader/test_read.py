@@ -252,7 +252,11 @@ def test_a_forked_child_and_its_parent_both_read(tmp_path, origins):
 
 def request(html, **more):
     job = {"length": len(html), "content_type": "text/html", "url": "http://a.test/"}
-    return json.dumps(job | {"memory": None, "seconds": 30} | more).encode() + b"\n" + html.encode()
+    return (
+        json.dumps(job | {"memory": None, "whole_page": False, "seconds": 30} | more).encode()
+        + b"\n"
+        + html.encode()
+    )
 
 
 def run_worker(requests):

@@ -214,7 +214,7 @@ class Cascade:
                 either = replace(context, views=views, interacting=interacting)
                 self._read_style_rule(rule, either, prelude)
         # Most rules of a large sheet are for other pages: their bodies are never parsed.
-        elif any(all(compound.pool for compound in s.compounds) for s in selectors):
+        elif any(all(compound.candidates for compound in s.compounds) for s in selectors):
             self._read_contents(rule, replace(context, parents=selectors))
 
     def _read_contents(self, rule: Token, context: _Context) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from safefetch.reader.tree import Element
 
-Pool = Sequence[Element]  # in document order
+Candidates = Sequence[Element]  # in document order
 
 
 class Index:
@@ -26,10 +26,10 @@ class Index:
             for name in set(element.classes()):
                 self._by_key[f".{name}"].append(element)
 
-    def with_tag(self, tag: str) -> Pool:
+    def with_tag(self, tag: str) -> Candidates:
         return self._by_key.get(tag, ())
 
-    def with_class(self, name: str) -> Pool:
+    def with_class(self, name: str) -> Candidates:
         self.classes_asked_for.add(name)
         return self._by_key.get(f".{name}", ())
 
@@ -47,10 +47,10 @@ class Index:
                 values.append(element.keyword(name) or above)
         return self._inherited[name]
 
-    def with_attribute(self, name: str) -> Pool:
+    def with_attribute(self, name: str) -> Candidates:
         return self._by_key.get(f"[{name}", ())
 
-    def with_value(self, name: str, value: str) -> Pool:
+    def with_value(self, name: str, value: str) -> Candidates:
         """Those whose attribute `name` is `value`, in any letter case."""
         if name not in self._by_value:
             self._by_value[name] = defaultdict(list)

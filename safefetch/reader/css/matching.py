@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 
-from safefetch.reader.css.index import Index, Pool
+from safefetch.reader.css.index import Candidates, Index
 from safefetch.reader.tree import Element
 
 Test = Callable[[Element], bool]
@@ -31,13 +31,13 @@ class Compound:
     """Conditions on one element, and the combinator that ties it to the compound before."""
 
     combinator: str
-    pool: Pool
+    candidates: Candidates
     tests: list[Test] = field(default_factory=list)
 
-    def require(self, test: Test, pool: Pool | None = None) -> None:
+    def require(self, test: Test, candidates: Candidates | None = None) -> None:
         self.tests.append(test)
-        if pool is not None and len(pool) < len(self.pool):
-            self.pool = pool
+        if candidates is not None and len(candidates) < len(self.candidates):
+            self.candidates = candidates
 
     def accepts(self, element: Element) -> bool:
         return all(test(element) for test in self.tests)
@@ -62,7 +62,7 @@ class Selector:
     @cached_property
     def anchors(self) -> set[Element]:
         """The elements of which `:has()` with this selector is true."""
-        found: Iterable[Element] = self.compounds[-1].pool
+        found: Iterable[Element] = self.compounds[-1].candidates
         reached: set[Element] = set()
         for compound in reversed(self.compounds):
             step, reached = _STEP_BACK[compound.combinator], set()
@@ -96,29 +96,31 @@ class Selector:
         self._reached.update(dict.fromkeys(passed, found))
         return found
 
-    def _candidates(self) -> Pool:
+    def _candidates(self) -> Candidates:
         """Start from the rarest compound, and keep to the part of the page that it leads to."""
-        sizes = [(len(compound.pool), -number) for number, compound in enumerate(self.compounds)]
+        sizes = [
+            (len(compound.candidates), -number) for number, compound in enumerate(self.compounds)
+        ]
         rarest = -min(sizes)[1]
-        found = self.compounds[rarest].pool
+        found = self.compounds[rarest].candidates
         for compound in self.compounds[rarest + 1 :]:
             if compound.combinator == "+":
                 found = sorted(filter(None, map(self.index.following, found)), key=_position)
             else:
-                found = list(_within(compound.pool, _spans(found, compound.combinator)))
+                found = list(_within(compound.candidates, _spans(found, compound.combinator)))
         return found
 
 
-def _spans(elements: Pool, combinator: str) -> list[tuple[int, int]]:
+def _spans(elements: Candidates, combinator: str) -> list[tuple[int, int]]:
     if combinator == "~":
         return sorted((element.end, element.parent.end) for element in elements if element.parent)
     return [(element.index + 1, element.end) for element in elements]
 
 
-def _within(pool: Pool, spans: list[tuple[int, int]]) -> Iterator[Element]:
+def _within(candidates: Candidates, spans: list[tuple[int, int]]) -> Iterator[Element]:
     done = 0
     for start, end in spans:
         if end > done:
-            first = bisect_left(pool, max(start, done), key=_position)
-            yield from pool[first : bisect_left(pool, end, key=_position)]
+            first = bisect_left(candidates, max(start, done), key=_position)
+            yield from candidates[first : bisect_left(candidates, end, key=_position)]
             done = end

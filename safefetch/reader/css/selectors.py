@@ -10,7 +10,7 @@ from functools import cache
 
 from tinycss2.nth import parse_nth  # type: ignore[import-untyped]
 
-from safefetch.reader.css.index import Index, Pool
+from safefetch.reader.css.index import Candidates, Index
 from safefetch.reader.css.matching import Compound, Selector, Test
 from safefetch.reader.css.values import Token, significant, split
 from safefetch.reader.names import names
@@ -110,8 +110,8 @@ class SelectorParser:
             compound.require(lambda element: element.tag == tag, self.index.with_tag(tag))
             return _TAG
         if token.type == "hash" and token.is_identifier:
-            pool = self.index.with_value("id", token.value)
-            compound.require(lambda element: element.get("id") == token.value, pool)
+            candidates = self.index.with_value("id", token.value)
+            compound.require(lambda element: element.get("id") == token.value, candidates)
             return _ID
         if token == "." and tokens[0].type == "ident":
             name = tokens.popleft().value
@@ -138,19 +138,19 @@ class SelectorParser:
         if token.type == "function":
             return self._function(name, token.arguments, compound)
         if name == "root":
-            compound.pool = compound.pool[:1]
+            compound.candidates = compound.candidates[:1]
         compound.require(self._state(name, is_subject))
         return _CLASS
 
-    def _attribute(self, tokens: list[Token]) -> tuple[Test, Pool]:
+    def _attribute(self, tokens: list[Token]) -> tuple[Test, Candidates]:
         if tokens[0].type != "ident":
             raise InvalidSelector
         name = tokens[0].lower_value
-        pool = self.index.with_attribute(name)
+        candidates = self.index.with_attribute(name)
         if len(tokens) == 1 and name == "open":
             return self._state(name, is_subject=False), self.index.elements
         if len(tokens) == 1:
-            return lambda element: name in element.attributes, pool
+            return lambda element: name in element.attributes, candidates
         compare = _COMPARISONS.get(tokens[1].serialize())
         if compare is None or tokens[2].type not in ("ident", "string"):
             raise InvalidSelector
@@ -158,8 +158,8 @@ class SelectorParser:
         fold = str.lower if caseless else str
         wanted = fold(tokens[2].value)
         if tokens[1] == "=":
-            pool = self.index.with_value(name, wanted)
-        return lambda e: name in e.attributes and compare(fold(e.get(name)), wanted), pool
+            candidates = self.index.with_value(name, wanted)
+        return lambda e: name in e.attributes and compare(fold(e.get(name)), wanted), candidates
 
     def _state(self, name: str, is_subject: bool) -> Test:
         # Text that shows only once it is itself pointed at cannot be found in order to point at it.
@@ -237,11 +237,11 @@ class SelectorParser:
 
     def _any_of(self, compound: Compound, selectors: Sequence[Selector]) -> int:
         selectors = [selector for selector in selectors if not selector.pseudo_element]
-        pools = [selector.compounds[-1].pool for selector in selectors]
-        pool = pools[0] if len(pools) == 1 else None
-        if pool is None and sum(map(len, pools)) < len(compound.pool):
-            pool = sorted(set().union(*pools), key=lambda element: element.index)
-        compound.require(lambda element: any(s.matches(element) for s in selectors), pool)
+        groups = [selector.compounds[-1].candidates for selector in selectors]
+        candidates = groups[0] if len(groups) == 1 else None
+        if candidates is None and sum(map(len, groups)) < len(compound.candidates):
+            candidates = sorted(set().union(*groups), key=lambda element: element.index)
+        compound.require(lambda element: any(s.matches(element) for s in selectors), candidates)
         return max((selector.specificity for selector in selectors), default=0)
 
 
