@@ -16,6 +16,12 @@ _LOCAL_ROUTE_TYPES = (2, 4)  # RTN_LOCAL and RTN_ANYCAST
 _REQUEST = struct.Struct("=IHHII BB6xI HH")  # nlmsghdr, rtmsg and one rtattr
 _REPLY = struct.Struct("=4xH10x 7xB")  # the message's type and the route's
 
+# An address with no route is not ours. EINVAL and EACCES are "blackhole" and "prohibit" routes.
+_NO_ROUTE = (
+    errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENETDOWN, errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT,
+    errno.EPROTONOSUPPORT, errno.EINVAL, errno.EACCES,
+)  # fmt: skip
+
 
 class _RouteSocket:
     """Linux's own answer, which covers secondary addresses and whole local prefixes."""
@@ -59,11 +65,13 @@ after_fork(_routes.reset)
 
 
 def is_own(address: str) -> bool:
+    """Raises OSError when the kernel cannot be asked, as when no descriptor is left."""
     if sys.platform == "linux":
         try:
             return _routes.is_local(address)
-        except OSError:
-            pass  # a seccomp filter or systemd unit may forbid netlink
+        except OSError as error:  # a seccomp filter or systemd unit may forbid netlink
+            if error.errno is None:  # not the kernel's: a signal handler's TimeoutError, say
+                raise
     return _is_its_own_source(address)
 
 
@@ -88,5 +96,6 @@ def _is_its_own_source(address: str) -> bool:
             probe.connect((address, 9))
             return socket.inet_pton(family, probe.getsockname()[0].partition("%")[0]) == packed
     except OSError as error:
-        # With no route it is not ours. With no descriptor to ask by, we cannot tell.
-        return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
+        if error.errno in _NO_ROUTE:
+            return False
+        raise

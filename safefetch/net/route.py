@@ -181,7 +181,12 @@ class Route:
 
 
 async def _answers(resolver: Resolver, url: Url, runtime: Runtime, until: float) -> list[str]:
-    return await resolve(resolver, url.name, runtime, until)
+    try:
+        return await resolve(resolver, url.host, runtime, until)
+    except OSError as error:
+        if error.errno is None:  # not the system's: a signal handler's TimeoutError, say
+            raise
+        raise network_error(httpx.ConnectError, f"Could not look up {url.shown}", error) from error
 
 
 def _unreachable(

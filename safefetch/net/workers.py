@@ -1,15 +1,25 @@
-"""Daemon threads for blocking calls. Unlike an executor's, they never delay exit."""
+"""Daemon threads for blocking calls. Unlike an executor's, they never delay exit.
+
+gevent and eventlet may patch `threading` after this module is imported, so whatever a thread
+waits on is made at the moment of waiting.
+"""
 
 from __future__ import annotations
 
+import errno
 import os
+import signal
 import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from traceback import walk_tb
 
 _IDLE_SECONDS = 5.0
 
 Job = Callable[[], object]
+
+
+class NoThread(OSError):
+    """The process cannot start another thread."""
 
 
 class _Workers:
@@ -18,32 +28,60 @@ class _Workers:
 
     def reset(self) -> None:
         self._lock = threading.Lock()
-        # The inboxes of idle threads. The latest is used first, so the surplus can expire.
-        self._idle: list[SimpleQueue[Job]] = []
+        # Each idle thread's inbox, under the lock that wakes it. The latest is used first, so
+        # the surplus can expire.
+        self._idle: dict[threading.Lock, list[Job]] = {}
 
     def start(self, job: Job) -> None:
-        """Run `job` at once on a thread. Callers bound how many they start."""
+        """Run `job` at once on a thread, or raise `NoThread`. Callers bound how many they start."""
         with self._lock:
-            inbox = self._idle.pop() if self._idle else None
-        if inbox is None:
-            inbox = SimpleQueue()
+            if self._idle and _threads_are_native():
+                wake, inbox = self._idle.popitem()
+                inbox.append(job)
+                wake.release()
+                return
+        try:
             threading.Thread(
-                target=self._work, args=(inbox,), name="safefetch", daemon=True
+                target=self._work, args=([job],), name="safefetch", daemon=True
             ).start()
-        inbox.put(job)
+        except RuntimeError as error:
+            if is_from_signal_handler(error):
+                raise
+            raise NoThread(errno.EAGAIN, "this process cannot start another thread") from error
 
-    def _work(self, inbox: SimpleQueue[Job]) -> None:
-        while True:
-            try:
-                inbox.get(timeout=_IDLE_SECONDS)()
-            except Empty:
+    def _work(self, inbox: list[Job]) -> None:
+        while inbox:
+            inbox.pop()()
+            if not _threads_are_native():
+                return
+            wake = threading.Lock()
+            wake.acquire()
+            with self._lock:
+                self._idle[wake] = inbox
+            if not wake.acquire(timeout=_IDLE_SECONDS):
                 with self._lock:
-                    if inbox in self._idle:
-                        self._idle.remove(inbox)
-                        return
-            else:
-                with self._lock:
-                    self._idle.append(inbox)
+                    self._idle.pop(wake, None)
+
+
+def _threads_are_native() -> bool:
+    """Green threads are cheap, and wake only within their own native thread: none is reused."""
+    return threading.Lock.__module__ == "_thread"
+
+
+def start_or_run(job: Job) -> None:
+    """`start_on_thread`, but run `job` here if Python is exiting, when 3.12 starts no thread."""
+    try:
+        start_on_thread(job)
+    except NoThread:
+        if threading.main_thread().is_alive():
+            raise
+        job()
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """Whether an error, such as a task's time limit, only interrupted the code it came from."""
+    handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.Signals]
+    return any(frame.f_code in handlers for frame, _ in walk_tb(error.__traceback__))
 
 
 def after_fork(reset: Callable[[], object]) -> None:

@@ -140,9 +140,14 @@ METADATA = frozenset(
         "169.254.170.23",  # AWS EKS
         "fd00:ec2::23",
         "fd00:ec2::254",  # AWS
+        "169.254.100.1",  # AWS Lambda
         "fd20:ce::254",  # Google
+        "169.254.169.252",  # Google GKE
         "168.63.129.16",  # Azure
         "100.100.100.200",  # Alibaba
+        "fd00:100::100:200",
+        "100.96.0.96",  # Volcengine and BytePlus
+        "100.80.80.80",  # UCloud
         "192.0.0.192",  # Oracle
         "fd00:c1::a9fe:a9fe",
         "169.254.0.23",  # Tencent
@@ -150,5 +155,6 @@ METADATA = frozenset(
         "fd00:42::42",
         "fd00:a9fe:a9fe::1",  # Akamai
         "fe80::a9fe:a9fe",  # OpenStack
+        "169.254.169.250",  # Rancher
     )
 )

@@ -108,15 +108,22 @@ class Policy:
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The table in a policy file or a proxy's file. Raises `PolicyError` or OSError."""
     import tomllib
 
     try:
         with open(path, encoding="utf-8-sig") as file:
-            return tomllib.loads(file.read())
+            table = tomllib.loads(file.read())
     except UnicodeDecodeError:
         raise PolicyError(f"{os.fspath(path)}: the file must be saved as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise PolicyError(f"{os.fspath(path)}: not valid TOML: {error}") from None
+    if not table:  # a failed export or mount leaves this, and it must not lift every rule
+        raise PolicyError(
+            f"{os.fspath(path)}: the file has no keys; "
+            'to allow every public host, write allow_hosts = ["*"]'
+        )
+    return table
 
 
 def check_keys(table: Iterable[str], known: Collection[str]) -> None:

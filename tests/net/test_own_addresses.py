@@ -1,3 +1,5 @@
+import errno
+import socket
 import subprocess
 import sys
 
@@ -40,8 +42,32 @@ def test_own_addresses_in_a_network_namespace():
 
 def test_without_netlink_a_route_probe_answers(monkeypatch):
     def forbidden(*_):
-        raise PermissionError
+        raise PermissionError(errno.EPERM, "forbidden")
 
     monkeypatch.setattr(own_addresses._RouteSocket, "_ask", forbidden)
     assert own_addresses.is_own("127.0.0.1")
     assert own_addresses.is_own("::1")
+
+
+@pytest.mark.parametrize(
+    "error", [OSError(errno.EMFILE, "no descriptor"), PermissionError(errno.EPERM, "forbidden")]
+)
+def test_when_the_kernel_cannot_be_asked_there_is_no_verdict(monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(own_addresses, "_routes", own_addresses._RouteSocket())
+    monkeypatch.setattr(socket, "socket", fail)
+    with pytest.raises(OSError) as caught:
+        own_addresses.is_own("127.0.0.1")
+    assert caught.value is error
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs netlink")
+def test_a_signal_handlers_timeout_is_not_taken_for_the_kernels(monkeypatch):
+    def interrupted(*_):
+        raise TimeoutError
+
+    monkeypatch.setattr(own_addresses._RouteSocket, "_ask", interrupted)
+    with pytest.raises(TimeoutError):
+        own_addresses.is_own("127.0.0.1")

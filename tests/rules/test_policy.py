@@ -46,6 +46,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text):
     [
         (b"alow_hosts = []", "unknown key 'alow_hosts'; did you mean allow_hosts"),
         (b"DENY_HOSTS = []", "did you mean deny_hosts"),
+        (b"", r'no keys; to allow every public host, write allow_hosts = \["\*"\]'),
+        (b"\xef\xbb\xbf\r\n# allow_hosts = []\r\n", "no keys"),
         (b"[xyz]", "the keys are allow_hosts, deny_hosts"),
         (b'allow_hosts = "a.test"', r"must be a list, not str; write \['a.test'\]"),
         (b"[allow_hosts]", "must be a list, not dict$"),

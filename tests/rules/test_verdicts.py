@@ -88,8 +88,12 @@ def test_this_machines_addresses(address):
 
 
 @pytest.mark.parametrize(
-    "address", ["169.254.169.254", "168.63.129.16", "100.100.100.200", "fd00:ec2::254"]
-)
+    "address",
+    [
+        "169.254.169.254", "168.63.129.16", "100.100.100.200", "fd00:ec2::254", "100.96.0.96",
+        "169.254.169.252", "100.80.80.80", "fd00:100::100:200", "169.254.100.1", "169.254.169.250",
+    ],
+)  # fmt: skip
 def test_only_the_exact_address_opens_a_metadata_service(address):
     url, both = url_of(address), ["a.test", address]
     assert verdict(url, **EVERYTHING) == "metadata_address"
