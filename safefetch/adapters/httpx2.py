@@ -7,12 +7,8 @@ from collections.abc import Iterator
 import httpx
 
 from safefetch import errors
-from safefetch.adapters.base import (
-    AsyncTransport,
-    Family,
-    GuardedClient,
-    SyncTransport,
-)
+from safefetch.adapters.httpx_clients import BoundedCookies, GuardedClient
+from safefetch.adapters.httpx_transports import AsyncTransport, Family, SyncTransport
 from safefetch.fetch.charsets import WebCharsets
 from safefetch.fetch.response import AsyncBody, SyncBody
 
@@ -68,7 +64,7 @@ class _AsyncBody(AsyncBody, httpx2.AsyncByteStream):
             raise _translated(error) from error.__cause__
 
 
-_FAMILY = Family(httpx2.ByteStream, Response, _SyncBody, _AsyncBody, _translated)
+_FAMILY = Family(httpx2, Response, _SyncBody, _AsyncBody, _translated)
 
 
 class SafeTransport(SyncTransport, httpx2.BaseTransport):
@@ -83,13 +79,17 @@ class AsyncSafeTransport(AsyncTransport, httpx2.AsyncBaseTransport):
     _family = _FAMILY
 
 
+class _Cookies(BoundedCookies, httpx2.Cookies):
+    pass
+
+
 class Client(GuardedClient, httpx2.Client):
     """An `httpx2.Client` on a `SafeTransport`. It takes the options of both."""
 
-    _transport_class = SafeTransport
+    _transport_class, _cookies_class = SafeTransport, _Cookies
 
 
 class AsyncClient(GuardedClient, httpx2.AsyncClient):
     """An `httpx2.AsyncClient` on an `AsyncSafeTransport`. It takes the options of both."""
 
-    _transport_class = AsyncSafeTransport
+    _transport_class, _cookies_class = AsyncSafeTransport, _Cookies

@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 from safefetch.rules.url import Url
 
-# The least that RFC 6265 asks a client to keep.
-_MAX_PER_RESPONSE = 50
-_MAX_COOKIE_BYTES = 4096
-_MAX_REMEMBERED = 3000
+# About what browsers keep, and at least what RFC 6265 asks for.
+MAX_PER_DOMAIN = 180
+MAX_COOKIE_BYTES = 4096
+MAX_COOKIES = 3000
 
 _CONTROL = rb"[\x00-\x08\x0a-\x1f\x7f]"
 _MAX_AGE = rb"-?\d+"
@@ -70,7 +70,7 @@ class CookieLedger:
             self._seen.pop((cookie.scope, cookie.pair), None)
             self._seen[cookie.scope, cookie.pair] = None
         with suppress(KeyError):  # another thread may be trimming too
-            while len(self._seen) > _MAX_REMEMBERED:
+            while len(self._seen) > MAX_COOKIES:
                 self._seen.popitem(last=False)
 
     def set_by_servers(self, url: Url, header: bytes) -> list[bytes]:
@@ -81,8 +81,8 @@ class CookieLedger:
 
 def _read(url: Url, set_cookies: list[bytes]) -> Iterator[_Cookie]:
     scopes, folder = _scopes(url), _path(url).rpartition(b"/")[0] or b"/"
-    for line in set_cookies[:_MAX_PER_RESPONSE]:
-        if len(line) > _MAX_COOKIE_BYTES or re.search(_CONTROL, line):
+    for line in set_cookies[:MAX_PER_DOMAIN]:
+        if len(line) > MAX_COOKIE_BYTES or re.search(_CONTROL, line):
             continue
         pair, *rest = map(_pair, line.split(b";"))
         parts = (attribute.partition(b"=") for attribute in rest)

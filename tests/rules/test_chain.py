@@ -182,7 +182,7 @@ def test_the_chains_jar_scopes_cookies_as_a_browser_does():
     assert jar.pairs_for(A)[0] == b"zdeep=5"
     jar.store(B, [b"big=" + b"x" * 4092])
     jar.store(B, [b"c%d=1" % number for number in range(1000)])
-    assert len(jar.pairs_for(B)) == 1 + 50
+    assert len(jar.pairs_for(B)) == 1 + 180
 
 
 @pytest.mark.parametrize(

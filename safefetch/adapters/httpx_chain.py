@@ -1,0 +1,198 @@
+"""Tells a request that the caller made from one that an httpx client built for a redirect.
+
+The two look alike to a transport, yet only the first may carry the API key to a new origin, and
+the wrappers between client and transport hide the difference: a cache answers a hop itself, and
+a copy drops what we wrote on the request. So there are three sources, in order of precision:
+
+1. The client's redirect loop, found on the call stack. It has the client's own request and every
+   redirect so far, whatever the wrappers did.
+2. The `Link` in the request's extensions, which httpx copies to the next request. It carries the
+   budgets, and is all there is when the caller follows `next_request` by hand.
+3. The redirects that this transport handed out, for a wrapper that sends a new request from
+   another thread or task. They are matched by URL, so in doubt a key is held back.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from time import monotonic
+from types import FrameType
+from typing import Any, NamedTuple
+
+from safefetch.adapters.redirects import ChainRules, Link, uncacheable
+from safefetch.errors import Blocked
+from safefetch.rules.budget import Caps
+from safefetch.rules.chain import Hop, Request, is_redirect
+from safefetch.rules.headers import RawHeaders, values_of
+from safefetch.rules.url import Url, parse_url
+
+CHAIN_KEY = "safefetch.chain"
+# Private to httpx and httpx2. If it changes, the other two sources still hold the key back.
+_LOOP_NAME = "_send_handling_redirects"
+_MAX_PENDING = 1024
+_PENDING_SECONDS = 300
+
+
+@lru_cache(maxsize=256)
+def _origin(scheme: str, netloc: bytes) -> Url:
+    """httpx has split the URL already. Only the host and port are read again, into canonical
+    form, and a character that would move the split makes the host invalid."""
+    authority = netloc.decode("ascii").replace("\\", "%5C")
+    return parse_url(f"{scheme}://{authority}" if scheme else "/")
+
+
+def read_url(url: Any) -> Url:
+    """Our form of httpx's or httpx2's URL."""
+    return _origin(url.scheme, url.netloc)._replace(target=url.raw_path.decode("ascii"))
+
+
+class _Pending(NamedTuple):
+    """A redirect that was handed out."""
+
+    page: str
+    link: Link
+    deadline: float  # its chain's
+    expires: float
+
+
+class Step(NamedTuple):
+    """A request on its way through the transport."""
+
+    hop: Hop
+    previous: Hop | None
+    owner: Any  # the request whose extensions the client will copy
+    pending: _Pending | None  # the redirect that it was matched to by URL
+
+
+class HttpxChains:
+    """Places each request that one transport is given in its chain."""
+
+    def __init__(self, rules: ChainRules) -> None:
+        self._rules = rules
+        self._pending: deque[_Pending] = deque(maxlen=_MAX_PENDING)
+
+    def begin(self, given: Any, request: Request) -> Step:
+        """`given` is httpx's or httpx2's, and `request` is our form of it. Raises `Blocked`."""
+        owner, history = _client_loop(given)
+        is_the_clients = owner is given or (owner is not None and owner.url == given.url)
+        pending = None if is_the_clients else self._take_pending(request.url)
+        if owner is None or pending is not None:
+            owner = given
+        caps = self._caps_for(given)
+        link = owner.extensions.get(CHAIN_KEY)
+        previous = self._previous_hop(owner, link, history, caps) if link or history else None
+        if pending is not None and previous is None:
+            # The match may be the caller's own request, which an old deadline must not refuse.
+            pending.link.is_followed = monotonic() >= pending.deadline
+            previous = pending.link.follow()
+        try:
+            hop = self._rules.hop(request, previous, caps)
+        except Blocked:
+            self._put_back(pending)
+            raise
+        if previous is not None:
+            previous = previous._replace(stripped=hop.stripped)
+            owner.extensions[CHAIN_KEY] = Link(owner, previous)
+        return Step(hop, previous, owner, pending)
+
+    def answered(self, step: Step, given: Any, status: int, headers: RawHeaders) -> RawHeaders:
+        """Note the response to a step, and return the headers to hand on."""
+        self._rules.note_cookies(step.hop, headers)
+        if status >= 400:
+            self.failed(step)
+        if not is_redirect(status, headers):
+            return headers
+        step.owner.extensions[CHAIN_KEY] = link = Link(step.owner, step.previous, step.hop)
+        if target := _redirect_target(given.url, headers):
+            deadline, expires = step.hop.budget.deadline, monotonic() + _PENDING_SECONDS
+            self._pending.append(_Pending(_page(target), link, deadline, expires))
+        return uncacheable(step.hop, target, headers)
+
+    def answered_above(self, step: Step) -> None:
+        """Note a redirect that a wrapper gave, unless the transport beneath it has done so."""
+        link = step.owner.extensions.get(CHAIN_KEY)
+        if not (link and link.is_for(step.owner) and link.after and not link.is_followed):
+            step.owner.extensions[CHAIN_KEY] = Link(step.owner, step.previous, step.hop)
+
+    def failed(self, step: Step) -> None:
+        """A wrapper may send a hop that failed again, and it must be recognised again."""
+        self._put_back(step.pending)
+
+    def _caps_for(self, request: Any) -> Caps:
+        timeouts = request.extensions.get("timeout")
+        longest = max(filter(None, timeouts.values()), default=None) if timeouts else None
+        return self._rules.caps_for(longest, request.extensions)
+
+    def _previous_hop(
+        self, owner: Any, link: Link | None, history: Sequence[Any], caps: Caps
+    ) -> Hop | None:
+        hop = link.previous_hop(owner) if link else None
+        if link and link.is_for(owner):
+            return hop
+        unseen = []
+        for response in reversed(history):
+            was_seen = link and link.after and link.is_for(response.request)
+            if was_seen or not response.has_redirect_location:  # such as a Digest challenge
+                break
+            unseen.append(read_url(response.request.url))
+        for url in reversed(unseen):
+            hop = self._rules.unseen_hop(url, hop, caps)
+        return hop
+
+    def _take_pending(self, url: Url) -> _Pending | None:
+        page, now = _page(url), monotonic()
+        for pending in self._pending.copy():
+            is_over = pending.link.is_followed or now > pending.expires
+            if is_over or pending.page == page:
+                with suppress(ValueError):  # another thread took it
+                    self._pending.remove(pending)
+                    if not is_over:
+                        return pending
+        return None
+
+    def _put_back(self, pending: _Pending | None) -> None:
+        if pending is not None:
+            pending.link.is_followed = False
+            self._pending.append(pending)
+
+
+def _client_loop(request: Any) -> tuple[Any, Sequence[Any]]:
+    """The request that the calling client is sending, and the responses that led to it.
+
+    A wrapper may hold a client of its own, so an outer client that is sending the same URL wins.
+    The request is None when no client is on the stack.
+    """
+    owner, history = None, ()
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == _LOOP_NAME:
+            names = frame.f_locals
+            sending = names.get("request")
+            if sending is not None and (owner is None or sending.url == request.url):
+                owner = sending
+                history = names.get("history", ()) if names.get("follow_redirects") else ()
+                if history or CHAIN_KEY in owner.extensions:
+                    break
+        frame = frame.f_back
+    return owner, history
+
+
+def _redirect_target(base: Any, headers: RawHeaders) -> Url | None:
+    """Where the client will go. It reads `Location` in its own way, which is not a browser's."""
+    location = b", ".join(values_of(headers, b"location"))
+    try:
+        url = type(base)(location.decode("utf-8", "replace"))
+        if url.scheme and not url.raw_host:
+            url = url.copy_with(host=base.raw_host.decode("ascii"))
+        return read_url(url if url.scheme else base.join(url))
+    except Exception:  # each family has its own InvalidURL, and idna has errors too
+        return None
+
+
+def _page(url: Url) -> str:
+    """Without the query, to which a wrapper may add."""
+    return url.origin + url.target.partition("?")[0]
