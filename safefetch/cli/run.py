@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from safefetch.cli.exits import Exit, complain
-from safefetch.cli.options import add_policy_options, policy_from
+from safefetch.cli.options import add_policy_options, add_upstream_options, policy_from
 from safefetch.rules.policy import Policy
 from safefetch.rules.text import printable
 from safefetch.sandbox import Quotas, Result, Sandbox
@@ -33,8 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(*flags, action="append", default=[], type=Path, metavar=metavar, help=summary)
     variable: dict[str, Any] = {"metavar": "NAME=VALUE", "help": "set an environment variable"}
     add("-e", "--env", action="append", default=[], type=_variable, **variable)
+    add("--python", metavar="PATH", help="the interpreter or virtual environment to run it with")
     add_cgroup_option(parser)
     add_policy_options(parser)
+    add_upstream_options(parser)
+    add_quota_options(parser)
+
+
+def add_quota_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("quotas")
     for name in _QUOTA_NAMES:
         group.add_argument(
@@ -46,6 +52,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
 
 
+def quotas_from(args: argparse.Namespace) -> Quotas:
+    return Quotas(**{name: getattr(args, name) for name in _QUOTA_NAMES})
+
+
 def add_cgroup_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cgroup", metavar="DIR", help="a delegated cgroup v2 directory, or 'self' for our own"
@@ -53,7 +63,7 @@ def add_cgroup_option(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    quotas = Quotas(**{name: getattr(args, name) for name in _QUOTA_NAMES})
+    quotas = quotas_from(args)
     policy = policy_from(args)
     has_network = args.policy is not None or policy != Policy()
     if has_network and policy.allow_hosts is None:
@@ -61,6 +71,7 @@ def run(args: argparse.Namespace) -> int:
     files = _read_inputs(args.script, args.input, quotas.disk_bytes)
     _check_distinct([path.name for path in args.output])
     options = {"env": dict(args.env), "read_only": args.read_only, "cgroup": args.cgroup}
+    options |= {"python": args.python, "proxy": args.proxy, "proxy_resolves": args.proxy_resolves}
     with Sandbox(policy if has_network else None, quotas, **options) as box:
         for name, data in files.items():
             box.write_file(name, data)
@@ -123,6 +134,9 @@ def _show(data: bytes, stream: TextIO) -> None:
 def _exit_code(result: Result, quotas: Quotas) -> Exit:
     if result.exceeded:
         complain(f"stopped by {_flag(result.exceeded)} {getattr(quotas, result.exceeded)}")
+        return Exit.BUDGET
+    if result.truncated:  # whoever reads the output must not take it for whole
+        complain(f"the output was cut to {_flag('output_bytes')} {quotas.output_bytes}")
         return Exit.BUDGET
     if result.ok:
         return Exit.OK

@@ -1,7 +1,7 @@
-"""The program that runs inside the sandbox. `messages` is the other half of its protocol.
+"""Process 1 of a sandbox. `jail` is its other half.
 
-Process 1 forks the interpreter that runs cells, and forks a new one when asked after that one
-has gone. It never runs a cell itself.
+It forks the interpreter that runs cells, whose code is in `inside`, and forks a new one when asked
+after that one has gone. It never runs a cell itself.
 
 The supervisor sends this module's code in, so safefetch need not be importable inside. Every
 import is paid for at each start: `socket` and `signal` would add a third, for their enums.
@@ -10,21 +10,22 @@ import is paid for at each start: `socket` and `signal` would add a third, for t
 import _signal  # type: ignore[import-not-found]
 import _socket
 import ctypes
-import errno
-import io
+import marshal
 import os
 import resource
 import struct
-import sys
 
 _PR_SET_DUMPABLE = 4
 _WORKING_DIRECTORY = "/tmp/sandbox.work"
-_MEMORY_HINT = 1
-_ERRNO_HINTS = {errno.EMFILE: 2, errno.ENOSPC: 3}
 _prctl = ctypes.CDLL(None).prctl
 
 
-def main(descriptors: list[int], open_files: int, proxy_port: int) -> None:
+def main(
+    descriptors: list[int],
+    open_files: int,
+    proxy_port: int,
+    program: tuple[bytes, tuple[object, ...]],
+) -> None:
     handover, *pipes = descriptors
     revive, exits, requests, replies = renumber(pipes)
     # From here on a cell cannot reach this process's memory or descriptors through /proc.
@@ -38,14 +39,14 @@ def main(descriptors: list[int], open_files: int, proxy_port: int) -> None:
             os.close(revive)
             os.close(exits)
             become_interpreter(open_files)
-            serve(*renumber([requests, replies]))
+            run_program(program, renumber([requests, replies]))
         exit_code = reap(interpreter)
         make_folders()
-        send_reply(exits, 0, exit_code, 0)
+        os.write(exits, struct.pack("!h", exit_code))
 
 
 def make_folders() -> None:
-    """Also after each cell, which may have tidied up by emptying /tmp."""
+    """Also after each interpreter, whose cells may have emptied /tmp."""
     for folder in (_WORKING_DIRECTORY, "/tmp/sandbox.home", "/tmp/sandbox.shm"):
         try:
             os.mkdir(folder)
@@ -114,133 +115,12 @@ def become_interpreter(open_files: int) -> None:
         resource.setrlimit(kind, (granted, granted))
 
 
-def serve(requests: int, replies: int) -> None:
-    """Run cells in one namespace. Never returns."""
-    module = sys.modules["__main__"] = type(sys)("__main__")
-    sources: dict[str, str] = {}
-    own_pid = os.getpid()
-    streams = Streams()
+def run_program(program: tuple[bytes, tuple[object, ...]], pipes: list[int]) -> None:
+    """Call the program's `main` with the pipes and its own arguments. Never returns."""
     try:
-        while True:
-            cell, length = struct.unpack("!II", receive(requests, 8))
-            name = f"<cell {cell}>"
-            sources[name] = receive(requests, length).decode(errors="surrogatepass")
-            # Its cached listing would miss a module that came in within one tick of the clock.
-            sys.path_importer_cache.pop(_WORKING_DIRECTORY, None)
-            exit_code, hint = run_cell(name, sources, vars(module), streams)
-            if os.getpid() != own_pid:
-                os._exit(exit_code)  # a child that the cell forked has run off its end
-            make_folders()
-            try:
-                os.getcwd()
-            except FileNotFoundError:  # it was removed, as a temporary directory is
-                os.chdir(_WORKING_DIRECTORY)
-            send_reply(replies, cell, exit_code, hint)
+        code, arguments = program
+        module = type(os)("program")
+        exec(marshal.loads(code), vars(module))
+        module.main(*pipes, *arguments)
     finally:
         os._exit(1)
-
-
-def receive(pipe: int, length: int) -> bytearray:
-    data = bytearray()
-    while len(data) < length:
-        if not (chunk := os.read(pipe, min(length - len(data), 65536))):
-            raise EOFError
-        data += chunk
-    return data
-
-
-def send_reply(pipe: int, cell: int, exit_code: int, hint: int) -> None:
-    os.write(pipe, struct.pack("!IhB", cell, exit_code, hint))
-
-
-class Streams:
-    """The standard streams, which scripts close, wrap and redirect as if nothing came after."""
-
-    def __init__(self) -> None:
-        self._pipes = {number: os.dup(number) for number in (1, 2)}
-        self._objects = {name: getattr(sys, name) for name in ("stdin", "stdout", "stderr")}
-        self._wrappers: list[object] = []
-
-    def restore(self) -> None:
-        for name, own in self._objects.items():
-            try:
-                stream = getattr(sys, name)
-                stream.flush()
-                if stream is not own and stream.fileno() < 3:
-                    self._wrappers.append(stream)  # dropped, it would close what it wraps
-            except Exception:  # closed, or not a file
-                continue
-        for number, pipe in self._pipes.items():
-            os.dup2(pipe, number)
-        try:
-            os.fstat(0)
-        except OSError:
-            os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)
-        for number, (name, own) in enumerate(self._objects.items()):
-            if own.buffer is None or own.closed:
-                raw = io.FileIO(number, "w" if number else "r", closefd=False)
-                self._objects[name] = io.TextIOWrapper(
-                    raw if number else io.BufferedReader(raw),
-                    own.encoding,
-                    own.errors,
-                    write_through=True,
-                )
-                setattr(sys, f"__{name}__", self._objects[name])
-            setattr(sys, name, self._objects[name])
-
-
-def run_cell(
-    name: str, sources: dict[str, str], namespace: dict[str, object], streams: Streams
-) -> tuple[int, int]:
-    source = sources[name]
-    try:
-        try:
-            if "linecache" in sys.modules:
-                publish(sources)
-            exec(compile(source, name, "exec", dont_inherit=True), namespace)
-        finally:
-            _signal.alarm(0)  # left set, it would go off outside any cell
-            streams.restore()
-    except SystemExit as request:
-        if request.code is None or isinstance(request.code, int):
-            return (request.code or 0) & 255, 0
-        print(request.code, file=sys.stderr)
-        return 1, 0
-    except BaseException as error:
-        show(error, sources)
-        return 1, hint_from(error)
-    return 0, 0
-
-
-def publish(sources: dict[str, str]) -> None:
-    """Let tracebacks and `inspect` find the lines of cells."""
-    import linecache
-
-    while sources:
-        name, source = sources.popitem()
-        lines = io.StringIO(source.removesuffix("\n") + "\n", newline=None).readlines()
-        linecache.cache[name] = (len(source), None, lines, name)
-
-
-def show(error: BaseException, sources: dict[str, str]) -> None:
-    """Print a traceback that starts at the cell's own frame."""
-    frames = error.__traceback__ and error.__traceback__.tb_next
-    error = error.with_traceback(frames)
-    try:
-        import traceback
-
-        publish(sources)
-        traceback.print_exception(error)
-    except Exception:  # no descriptor or memory is left for the import
-        sys.__excepthook__(type(error), error, frames)
-
-
-def hint_from(error: BaseException | None) -> int:
-    for _ in range(20):
-        if isinstance(error, MemoryError):
-            return _MEMORY_HINT
-        if isinstance(error, OSError) and error.errno in _ERRNO_HINTS:
-            return _ERRNO_HINTS[error.errno]
-        if error is not None:
-            error = error.__cause__ or error.__context__
-    return 0

@@ -1,4 +1,9 @@
-"""Runs one cell and holds it to the quotas, from outside the sandbox."""
+"""Runs one cell and holds it to the quotas, from outside the sandbox.
+
+A cell ends in one of two ways. Either its interpreter reports that it has finished, perhaps after
+being interrupted, and the sandbox is frozen with its state. Or the interpreter and all that it
+started are killed, and only the files stay.
+"""
 
 from __future__ import annotations
 
@@ -8,31 +13,57 @@ import select
 import signal
 import time
 from collections.abc import Callable, Sequence
+from math import inf
 
 from safefetch.sandbox import messages
+from safefetch.sandbox.inside import replies
 from safefetch.sandbox.jail import Jail, read_ready
-from safefetch.sandbox.quotas import QuotaName
+from safefetch.sandbox.output import BoundedText, Images, LiveOutput, OnOutput, Stream, fair_shares
+from safefetch.sandbox.quotas import QuotaName, Quotas
+from safefetch.sandbox.result import Result
+from safefetch.sandbox.traffic import Traffic
+from safefetch.sandbox.uninterrupted import uninterrupted
+
+GRACE_SECONDS = 1  # from an interrupt to the kill
 
 _LONGEST_PAUSE = 0.02
 _SHORTEST_PAUSE = 0.001
 _CORES = os.cpu_count() or 1
-_CHUNK = 1 << 16
+_PIPE_BYTES = 16 * os.sysconf("SC_PAGE_SIZE")  # what a pipe holds, unless a cell enlarges it
+_LARGEST_PIPE_BYTES = 1 << 20
+_MAX_ERROR_BYTES = 4200
 
 
 class Cell:
-    """After `run`, even one that raised, the sandbox is frozen and the attributes are final."""
+    """After `run`, even one that raised, the sandbox is frozen and `result` is final."""
 
-    def __init__(self, jail: Jail, number: int, cpu_clocks: Sequence[Callable[[], float]]) -> None:
-        self.stdout, self.stderr = bytearray(), bytearray()
-        self.exceeded: QuotaName | None = None
-        self.exit_code = -int(signal.SIGKILL)
-        self.state_lost = False
-        self.cpu_seconds = self.wall_seconds = 0.0
+    def __init__(
+        self,
+        jail: Jail,
+        number: int,
+        quotas: Quotas,
+        cpu_clocks: Sequence[Callable[[], float]],
+        on_output: OnOutput | None = None,
+    ) -> None:
+        self._jail, self._cgroup, self._number, self._quotas = jail, jail.cgroup, number, quotas
 
-        self._jail, self._number = jail, number
-        self._cgroup, self._quotas = jail.cgroup, jail.quotas
-        self._streams = {jail.stdout: self.stdout, jail.stderr: self.stderr}
-        self._room = self._quotas.output_bytes  # negative once more was written
+        self._stdout, self._stderr, self._value = (BoundedText(quotas.output_bytes) for _ in "123")
+        self._error = BoundedText(_MAX_ERROR_BYTES)
+        self._images = Images(quotas.image_bytes)
+        self._live = LiveOutput(on_output, quotas.output_bytes) if on_output else None
+        self._streams: dict[int, tuple[Stream, BoundedText]] = {
+            jail.stdout: ("stdout", self._stdout),
+            jail.stderr: ("stderr", self._stderr),
+        }
+        self._has_value = False
+
+        self._exceeded: QuotaName | None = None
+        self._exit_code = -int(signal.SIGKILL)
+        self._interrupted = self._state_lost = False
+        self._kill_at = inf  # in wall seconds; finite once the cell is to stop
+        self._group_to_signal: int | None = None  # known once it has started; None again once sent
+
+        self._cpu_seconds = self._wall_seconds = 0.0
         self._cpu_clocks = cpu_clocks
         self._cpu_before = sum(clock() for clock in cpu_clocks)
         self._kills_before = self._cgroup.memory_kills()
@@ -40,39 +71,66 @@ class Cell:
         self._had_disk = self._has_disk()
         self._started = time.monotonic()
 
-    def run(self, source: bytes, cancelled: Callable[[], bool]) -> None:
-        reply = None
+    @property
+    def bytes_written(self) -> int:
+        return self._stdout.written + self._stderr.written
+
+    def run(
+        self, source: bytes, cancelled: Callable[[], bool], interrupted: Callable[[], bool]
+    ) -> None:
+        """The two functions are asked at least every 20 ms whether to kill or interrupt it."""
+        request = memoryview(messages.encode_request(self._number, source))
+        is_finished = False
         try:
             self._jail.wake()
-            reply = self._watch(
-                memoryview(messages.encode_request(self._number, source)), cancelled
-            )
+            with contextlib.suppress(messages.BadMessage):
+                if outcome := self._watch(request, cancelled, interrupted):
+                    self._freeze_and_settle(outcome)
+                    is_finished = not self._is_out_of_memory()
         finally:
-            try:
-                self._finish(reply)
-            except BaseException:
-                self._jail.kill()  # it may be running, and nothing would be watching it
-                raise
+            if not is_finished:
+                uninterrupted(self._kill)
+        if self._live:
+            self._live.finish()
 
-    def _watch(self, unsent: memoryview, cancelled: Callable[[], bool]) -> messages.Reply | None:
-        """Give the interpreter's reply, or None if it has ended or must be ended."""
+    def result(self, traffic: Traffic) -> Result:
+        texts = (self._stdout, self._stderr, self._value)
+        sizes = [text.written for text in texts]
+        shares = fair_shares(sizes, self._quotas.output_bytes)
+        stdout, stderr, value = map(BoundedText.within, texts, shares)
+        return Result(
+            stdout=stdout.decode(errors="replace"),
+            stderr=stderr.decode(errors="replace"),
+            value=value.decode(errors="replace") if self._has_value else None,
+            images=tuple(self._images.kept),
+            error=self._error.within(_MAX_ERROR_BYTES).decode(errors="replace") or None,
+            truncated=shares != sizes or self._images.any_dropped,
+            ok=self._exit_code == 0 and self._exceeded is None,
+            exceeded=self._exceeded,
+            interrupted=self._interrupted,
+            exit_code=self._exit_code,
+            state_lost=self._state_lost,
+            cpu_seconds=self._cpu_seconds,
+            wall_seconds=self._wall_seconds,
+            allowed=tuple(traffic.allowed.decisions),
+            refused=tuple(traffic.refused.decisions),
+            stdout_bytes=stdout,
+        )
+
+    def _watch(
+        self, unsent: memoryview, cancelled: Callable[[], bool], interrupted: Callable[[], bool]
+    ) -> messages.Outcome | None:
+        """Give the interpreter's report, or None if it has ended or must be ended."""
         jail, poller = self._jail, select.poll()
         for descriptor in (*self._streams, jail.exits, jail.replies):
             poller.register(descriptor, select.POLLIN)
         poller.register(jail.requests, select.POLLOUT)
-        while not cancelled():
-            self._measure()
-            self.exceeded = self._spent_space() or self._spent_time()
-            if self.exceeded:
-                break
+        while not cancelled() and self._may_go_on(interrupted()):
             ready = dict(poller.poll(self._pause() * 1000))
+            if jail.replies in ready and (outcome := self._read_replies()):
+                # Left unsent, the rest of this cell would be read as part of the next.
+                return None if unsent else outcome
             if jail.exits in ready:
-                break
-            if jail.replies in ready and (data := read_ready(jail.replies, messages.READ_SIZE)):
-                with contextlib.suppress(messages.BadMessage):
-                    reply = messages.parse_reply(data, self._number)
-                    # Left unsent, the rest of this cell would be read as part of the next.
-                    return None if unsent else reply
                 break
             if jail.requests in ready:
                 with contextlib.suppress(BlockingIOError):
@@ -80,64 +138,116 @@ class Cell:
                 if not unsent:
                     poller.unregister(jail.requests)
             for stream in ready.keys() & self._streams:
-                self._collect(stream)
+                self._collect(stream, _PIPE_BYTES)
+            if self._live and self._live.waiting and self._kill_at == inf:
+                self._cgroup.freeze()  # nothing checks the quotas for as long as `on_output` takes
+                self._live.deliver()
+                self._cgroup.thaw()
         return None
 
+    def _may_go_on(self, interrupted: bool) -> bool:
+        """Check the quotas, and interrupt the cell if that is due. False if it must be killed."""
+        self._measure()
+        if self._is_out_of_memory():
+            self._exceeded = "memory_bytes"
+            return False
+        if self._cpu_seconds > self._quotas.cpu_seconds:
+            self._exceeded = self._exceeded or "cpu_seconds"
+            return False
+        if self._kill_at == inf:
+            self._interrupted = interrupted
+            if self._wall_seconds > self._quotas.wall_seconds:
+                self._exceeded = "wall_seconds"
+            if self._interrupted or self._exceeded:
+                self._kill_at = self._wall_seconds + GRACE_SECONDS
+        if self._kill_at < inf and self._group_to_signal is not None:
+            # To its children too, as Ctrl-C does: `os.system` ignores the signal while it waits.
+            self._cgroup.signal_group(self._group_to_signal, signal.SIGINT)
+            self._group_to_signal = None
+        return self._wall_seconds < self._kill_at
+
     def _measure(self) -> None:
-        self.cpu_seconds = sum(clock() for clock in self._cpu_clocks) - self._cpu_before
-        self.wall_seconds = time.monotonic() - self._started
+        self._cpu_seconds = sum(clock() for clock in self._cpu_clocks) - self._cpu_before
+        self._wall_seconds = time.monotonic() - self._started
 
     def _pause(self) -> float:
         """No longer than the cell would need to use up a quota with every core."""
-        cpu_left = (self._quotas.cpu_seconds - self.cpu_seconds) / _CORES
-        wall_left = self._quotas.wall_seconds - self.wall_seconds
-        return max(_SHORTEST_PAUSE, min(cpu_left, wall_left, _LONGEST_PAUSE))
+        cpu_left = (self._quotas.cpu_seconds - self._cpu_seconds) / _CORES
+        deadline = self._quotas.wall_seconds if self._kill_at == inf else self._kill_at
+        return max(_SHORTEST_PAUSE, min(cpu_left, deadline - self._wall_seconds, _LONGEST_PAUSE))
 
-    def _spent_time(self) -> QuotaName | None:
-        if self.cpu_seconds > self._quotas.cpu_seconds:
-            return "cpu_seconds"
-        return "wall_seconds" if self.wall_seconds > self._quotas.wall_seconds else None
+    def _is_out_of_memory(self) -> bool:
+        return self._cgroup.memory_kills() > self._kills_before
 
-    def _spent_space(self) -> QuotaName | None:
-        if self._cgroup.memory_kills() > self._kills_before:
-            return "memory_bytes"
-        return "output_bytes" if self._room < 0 else None
+    def _read_replies(self) -> messages.Outcome | None:
+        waiting = read_ready(self._jail.replies, _PIPE_BYTES)
+        for kind, data in messages.parse_replies(waiting, self._number):
+            match kind:
+                case replies.STARTED:
+                    (self._group_to_signal,) = replies.PROCESS_ID.unpack(data)
+                case replies.VALUE:
+                    self._has_value = True
+                    self._value.add(data)
+                case replies.ERROR:
+                    self._error.add(data)
+                case replies.IMAGE_START:
+                    self._images.start()
+                case replies.IMAGE_PART:
+                    self._images.add(data)
+                case replies.IMAGE_END:
+                    self._images.end()
+                case replies.FINISHED:
+                    return messages.parse_outcome(data)
+        return None
 
-    def _collect(self, stream: int) -> bool:
-        """Keep what fits of a stream's waiting output. False if there was none."""
-        data = read_ready(stream, _CHUNK)
-        self._streams[stream] += data[: max(self._room, 0)]
-        self._room -= len(data)
-        return bool(data)
+    def _collect(self, descriptor: int, size: int) -> int:
+        name, text = self._streams[descriptor]
+        if data := read_ready(descriptor, size):
+            text.add(data)
+            if self._live:
+                self._live.add(name, data)
+        return len(data)
+
+    def _freeze_and_settle(self, outcome: messages.Outcome) -> None:
+        self._cgroup.freeze()
+        self._drain()
+        self._settle(outcome)
 
     def _drain(self) -> None:
-        for stream in self._streams:
-            while self._collect(stream) and (self._room >= 0 or self.state_lost):
-                pass
+        for descriptor in self._streams:
+            # A freeze takes a moment, so a background writer may not have stopped yet.
+            for _ in range(_LARGEST_PIPE_BYTES // _PIPE_BYTES + 1):
+                if self._collect(descriptor, _PIPE_BYTES) < _PIPE_BYTES:
+                    break
 
-    def _finish(self, reply: messages.Reply | None) -> None:
-        if reply is not None:
-            self._cgroup.freeze()
-            self._drain()
-        if reply is None or self._spent_space():
+    def _kill(self) -> None:
+        self._state_lost = True
+        try:
+            with contextlib.suppress(messages.BadMessage):
+                self._read_replies()  # an image that it showed just before
             exit_code = self._jail.end_interpreter()
-            self.state_lost = True
             if self._jail.alive:
                 self._cgroup.freeze()
-            self._drain()
-            reply = messages.Reply(exit_code, messages.hint_in(self.stderr))
+        except BaseException:
+            self._jail.kill()  # it may be running, and nothing would be watching it
+            raise
+        self._drain()
+        self._settle(messages.Outcome(exit_code, messages.hint_in(self._stderr.ending())))
+
+    def _settle(self, outcome: messages.Outcome) -> None:
         self._measure()
-        self.exit_code = reply.exit_code
-        self.exceeded = self.exceeded or self._spent_space()
-        if self.exit_code and not self.exceeded:
-            self.exceeded = reply.hint or self._refused()
+        self._exit_code = outcome.exit_code
+        if self._is_out_of_memory():
+            self._exceeded = "memory_bytes"
+        if self._exit_code and not self._exceeded and not self._interrupted:
+            self._exceeded = outcome.hint or self._refused()
 
     def _refused(self) -> QuotaName | None:
         """The quota behind a failure, for those that make a call fail rather than kill."""
         if self._cgroup.refused_forks() > self._refusals_before:
             return "processes"
         filled = self._had_disk and not self._has_disk()
-        return "disk_bytes" if filled or messages.blames_disk(self.stderr) else None
+        return "disk_bytes" if filled or messages.blames_disk(self._stderr.ending()) else None
 
     def _has_disk(self) -> bool:
         return os.fstatvfs(self._jail.scratch).f_bavail > 0

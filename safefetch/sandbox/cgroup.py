@@ -19,6 +19,7 @@ from safefetch.sandbox.errors import SandboxUnavailable
 
 PREFIX = "safefetch-"
 _NAME = re.compile(PREFIX + "[0-9a-f]{16}")  # exact, so that safefetch-proxy.service is never swept
+_JOIN = 'while [ "$1" != -- ]; do echo 0 >"$1" || exit; shift; done; shift; exec "$@"'
 _REMOVAL_SECONDS = 10
 _SWEEP_SECONDS = 1
 
@@ -104,12 +105,12 @@ class Cgroup:
     def _open(self, controller: str, name: str, flags: int = os.O_RDONLY) -> int:
         return self._descriptors.keep(os.open(f"{self._paths[controller]}/{name}", flags))
 
-    def membership_files(self) -> list[str]:
-        """A single-threaded process joins by writing 0 to each of these."""
+    def joining_command(self) -> list[str]:
+        """What goes before a command so that it is in the cgroup from its first instruction."""
         # Joining as a thread takes no system-wide lock, which can cost 20 ms.
         name = "tasks" if self.version == 1 else "cgroup.procs"
         joined = self.directories[1:] if self._is_hybrid else self.directories
-        return [f"{path}/{name}" for path in joined]
+        return joining([f"{path}/{name}" for path in joined])
 
     def gather(self, pid: int) -> None:
         """Bring `pid` and all that have joined under the freezer, where it is a hierarchy apart.
@@ -147,12 +148,30 @@ class Cgroup:
         """Kill every process but `spare`, and leave the cgroup thawed."""
         _kill(self.directories[0], self.freezer, spare)
 
+    def signal_group(self, group: int, number: int) -> None:
+        """Signal the process group that has the id `group` as the sandbox sees it."""
+        self.freeze()  # so that a listed id still means the same process
+        try:
+            for pid in self.processes():
+                with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                    status = Path(f"/proc/{pid}/status").read_bytes()
+                    ids = status.partition(b"\nNSpgid:")[2].partition(b"\n")[0].split()
+                    if len(ids) > 1 and int(ids[-1]) == group:
+                        os.kill(pid, number)
+        finally:
+            self.thaw()
+
     def remove(self) -> None:
         deadline = time.monotonic() + _REMOVAL_SECONDS
         with self._descriptors:
             for path in self.directories:
                 _ours.discard(path)
                 _remove(path, self.freezer, deadline)
+
+
+def joining(membership_files: list[str]) -> list[str]:
+    """A shell that joins cgroups by writing 0 to each file, then becomes the command after it."""
+    return ["/bin/sh", "-c", _JOIN, "safefetch-sandbox", *membership_files, "--"]
 
 
 def _has_swap() -> bool:

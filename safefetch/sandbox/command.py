@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.machinery
 import marshal
 import os
 import random
@@ -16,7 +14,7 @@ from safefetch.sandbox import seccomp, view
 from safefetch.sandbox.descriptors import Descriptors
 from safefetch.sandbox.errors import SandboxUnavailable
 from safefetch.sandbox.files import WORKING_DIRECTORY
-from safefetch.sandbox.quotas import Quotas
+from safefetch.sandbox.python_environment import PythonEnvironment
 from safefetch.sandbox.view import Mount
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -25,7 +23,6 @@ INSTALL_BUBBLEWRAP = "install bubblewrap 0.8 or later (apt install bubblewrap, o
 _UID_MAP = Path("/proc/self/uid_map")
 # No account or container is given ids from these. A container maps only the second.
 _UNUSED_IDS = (range(0x7000_0000, 0x7FFE_0000), range(65_520, 65_534))
-_JOIN = 'while [ "$1" != -- ]; do echo 0 >"$1" || exit; shift; done; shift; exec "$@"'
 _ISOLATE = (
     "--unshare-user --unshare-net --unshare-pid --unshare-ipc --unshare-uts --unshare-cgroup "
     "--disable-userns --uid 1000 --gid 1000 --cap-drop ALL --hostname sandbox "
@@ -45,10 +42,11 @@ _LINKS = {
     "/dev/stderr": "/proc/self/fd/2",
 }
 _HOST_SECRETS = ("/proc/cmdline", "/proc/keys")
+_MARSHAL_VERSION = 4  # which every Python 3 that may be inside can read
 _LOADER = """\
 import marshal
 with open({}, 'rb') as file: code, arguments = marshal.loads(file.read())
-exec(code)
+exec(marshal.loads(code))
 main(*arguments)"""
 
 
@@ -77,45 +75,40 @@ def unprivileged_id() -> int | None:
     )
 
 
-@functools.cache
-def _bootstrap_code() -> object:
-    path = str(Path(__file__).with_name("bootstrap.py"))
-    return importlib.machinery.SourceFileLoader("bootstrap", path).get_code("bootstrap")
+def bootstrap(lent: Descriptors, python: PythonEnvironment, *arguments: object) -> list[str]:
+    """The command that runs `bootstrap.main(*arguments)`, already compiled."""
+    payload: Any = (python.compiled(Path(__file__).with_name("bootstrap.py")), arguments)
+    loader = _LOADER.format(lent.holding(marshal.dumps(payload, _MARSHAL_VERSION)))
+    return [python.executable, "-c", loader]
 
 
-def python(lent: Descriptors, *arguments: object) -> list[str]:
-    """Runs `bootstrap.main(*arguments)`. This interpreter compiled it, so that one need not."""
-    payload: Any = (_bootstrap_code(), arguments)
-    return [view.interpreter(), "-c", _LOADER.format(lent.holding(marshal.dumps(payload)))]
-
-
-def _environment(chosen: Mapping[str, str]) -> dict[str, str]:
+def _environment(python: PythonEnvironment, chosen: Mapping[str, str]) -> dict[str, str]:
     return {
-        "PATH": f"{os.path.dirname(view.interpreter())}:{SYSTEM_PATH}",
+        "PATH": f"{os.path.dirname(python.executable)}:{SYSTEM_PATH}",
         "HOME": "/tmp/sandbox.home",
         "USER": "sandbox",
         "LANG": "C.UTF-8",
-        "PYTHONUNBUFFERED": "1",  # so that the output of a cell that is killed has left it
-        "PYTHONDONTWRITEBYTECODE": "1",
-        # Idle numeric threads spin, which would spend the CPU quota.
-        **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
-        **view.package_variables(),
+        **python.variables,
         **chosen,
     }
 
 
-def _own_files(lent: Descriptors, quotas: Quotas) -> list[Mount]:
-    # Pools start a worker for each core that they see, which must fit in the process quota.
-    cores = max(1, min(len(os.sched_getaffinity(0)), quotas.processes // 8))
-    files = {**_MADE_UP_FILES, "/sys/devices/system/cpu/online": f"0-{cores - 1}\n"}
+def _own_files(lent: Descriptors, files: Mapping[str, str]) -> list[Mount]:
     return [
-        *(Mount("--file", str(lent.holding(text.encode())), path) for path, text in files.items()),
+        *(
+            Mount("--file", str(lent.holding(os.fsencode(text))), path, text.startswith("#!"))
+            for path, text in {**_MADE_UP_FILES, **files}.items()
+        ),
         *(Mount("--symlink", target, path) for path, target in _LINKS.items()),
     ]
 
 
-def _own_proc() -> list[str]:
+def _own_proc(files: Mapping[str, str], lent: Descriptors) -> list[str]:
     masks = [Mount("--dev-bind", "/dev/null", path) for path in _HOST_SECRETS]
+    masks += [
+        Mount("--ro-bind-data", str(lent.holding(text.encode())), path)
+        for path, text in files.items()
+    ]
     return ["--proc", "/proc", *view.arguments(m for m in masks if os.path.exists(m.path))]
 
 
@@ -128,19 +121,26 @@ def sandboxed(
     lent: Descriptors,
     *,
     user: int | None,
-    quotas: Quotas,
+    python: PythonEnvironment,
+    disk_bytes: int,
+    files: Mapping[str, str],
     env: Mapping[str, str],
     read_only: Sequence[str],
 ) -> list[str]:
-    """What goes before a command to isolate it. The descriptors that it names are in `lent`."""
+    """What goes before a command to isolate it. The descriptors that it names are in `lent`.
+
+    `files` are made-up, read-only files by path. One that starts with "#!" can be run.
+    """
     bwrap = find_program("bwrap", INSTALL_BUBBLEWRAP)
     tools = []
     if user is not None:
         setpriv = find_program("setpriv", "install util-linux, or run as an ordinary user")
         tools = [setpriv, bwrap, os.path.normpath(f"{bwrap}/../../lib")]
-    mounts = [*_own_files(lent, quotas), *view.mounts([*read_only, *tools])]
+    in_proc = {path: text for path, text in files.items() if path.startswith("/proc/")}
+    elsewhere = {path: text for path, text in files.items() if path not in in_proc}
+    mounts = [*_own_files(lent, elsewhere), *view.mounts(python, [*read_only, *tools])]
     # Mounted before the rest, since the interpreter may be under /tmp.
-    scratch = ["--perms", "1777", "--size", str(quotas.disk_bytes), "--tmpfs", "/tmp"]
+    scratch = ["--perms", "1777", "--size", str(disk_bytes), "--tmpfs", "/tmp"]
     layout = [*scratch, *view.arguments(mounts)]
 
     stop_being_root = []
@@ -153,13 +153,8 @@ def sandboxed(
         layout = view.arguments(view.again(mounts))
 
     options = [*_ISOLATE.split(), "--seccomp", str(lent.holding(seccomp.program()))]
-    options += [*layout, *_own_proc(), "--remount-ro", "/"]
+    options += [*layout, *_own_proc(in_proc, lent), "--remount-ro", "/"]
     options += ["--dir", WORKING_DIRECTORY, "--chdir", WORKING_DIRECTORY]
-    for name, value in _environment(env).items():
+    for name, value in _environment(python, env).items():
         options += ["--setenv", name, value]
     return [*stop_being_root, bwrap, *_packed(lent, options)]
-
-
-def joining(membership_files: Sequence[str]) -> list[str]:
-    """What goes before a command so that it is in the cgroup from its first instruction."""
-    return ["/bin/sh", "-c", _JOIN, "safefetch-sandbox", *membership_files, "--"]

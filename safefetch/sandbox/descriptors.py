@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import os
 import weakref
 from typing import Self
 
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
 _groups: weakref.WeakSet[Descriptors] = weakref.WeakSet()
 
 
@@ -31,7 +34,11 @@ class Descriptors:
 
     def holding(self, data: bytes) -> int:
         """A descriptor from which `data` can be read."""
-        number = self.keep(os.memfd_create("safefetch"))
+        # Some builds of Python, such as conda-forge's, have no os.memfd_create.
+        number = _libc.memfd_create(b"safefetch", _MFD_CLOEXEC)
+        if number < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        number = self.keep(number)
         os.pwrite(number, data, 0)
         return number
 

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from safefetch import Policy
 from safefetch.sandbox.errors import SandboxError
+from safefetch.sandbox.python_environment import own_environment
 from safefetch.sandbox.quotas import QuotaName, Quotas
 from safefetch.sandbox.sandbox import Sandbox
 
 if sys.platform == "linux":
-    from safefetch.sandbox import command, remedies, seccomp, view
+    from safefetch.sandbox import command, remedies, seccomp
     from safefetch.sandbox.cgroup import Cgroup
     from safefetch.sandbox.descriptors import Descriptors
 
@@ -84,10 +85,12 @@ def _cgroup(configured: str | None) -> str:
 
 
 def _namespaces() -> str:
-    user = command.unprivileged_id()
+    user, python = command.unprivileged_id(), own_environment()
     with Descriptors() as lent:
-        isolate = command.sandboxed(lent, user=user, quotas=Quotas(), env={}, read_only=())
-        arguments = [*isolate, view.interpreter(), "-c", ""]
+        isolate = command.sandboxed(
+            lent, user=user, python=python, disk_bytes=1 << 20, files={}, env={}, read_only=()
+        )
+        arguments = [*isolate, python.executable, "-c", ""]
         done = subprocess.run(
             arguments, pass_fds=lent.numbers, env={}, capture_output=True, timeout=60
         )
@@ -101,7 +104,7 @@ def _quota(name: QuotaName, cgroup: str | None) -> str:
     limits: dict[str, Any] = {name: limit}
     with Sandbox(quotas=Quotas(**limits), cgroup=cgroup) as box:
         result = box.run(program)
-    if result.exceeded != name:
+    if not (result.truncated if name == "output_bytes" else result.exceeded == name):
         raise SandboxError(f"a program over this quota was not stopped by it: {result}")
     return "enforced"
 

@@ -18,13 +18,15 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 
-from safefetch.sandbox import command, hierarchy, messages, remedies
+from safefetch.sandbox import command, hierarchy, remedies
 from safefetch.sandbox.cgroup import Cgroup
 from safefetch.sandbox.descriptors import Descriptors, pipe
+from safefetch.sandbox.python_environment import PythonEnvironment
 from safefetch.sandbox.quotas import Quotas
 
 _START_SECONDS = 60
 _STOP_SECONDS = 10
+_EXIT_CODE = struct.Struct("!h")
 _CREDENTIALS = struct.Struct("iII")
 
 # A frozen sandbox cannot notice that the application has died, and bubblewrap's own
@@ -57,15 +59,26 @@ class Jail:
     def start(
         self,
         cgroup: str | os.PathLike[str] | None,
+        *,
+        python: PythonEnvironment,
+        program: tuple[bytes, tuple[object, ...]],
+        files: Mapping[str, str],
         env: Mapping[str, str],
         read_only: Sequence[str],
         proxy_port: int,
     ) -> None:
+        """Start process 1. `program` is the code of each interpreter, and its arguments."""
         user = command.unprivileged_id()
         self._cleanup.enter_context(self._descriptors)
         with Descriptors() as lent, Descriptors() as streams:
             isolate = command.sandboxed(
-                lent, user=user, quotas=self.quotas, env=env, read_only=read_only
+                lent,
+                user=user,
+                python=python,
+                disk_bytes=self.quotas.disk_bytes,
+                files=files,
+                env=env,
+                read_only=read_only,
             )
             own_processes = 2 if user is None else 3
             self._cleanup.callback(self.cgroup.remove)
@@ -79,9 +92,11 @@ class Jail:
                 os.set_blocking(ours, False)
                 if user is not None:
                     os.fchown(ours, user, user)  # or /dev/stdout could not be opened
-            python = command.python(lent, inner_ends, self.quotas.open_files, proxy_port)
+            bootstrap = command.bootstrap(
+                lent, python, inner_ends, self.quotas.open_files, proxy_port, program
+            )
             self._process = _spawn(
-                [*command.joining(self.cgroup.membership_files()), *isolate, *python],
+                [*self.cgroup.joining_command(), *isolate, *bootstrap],
                 stdout=stdout,
                 stderr=stderr,
                 lent=lent.numbers,
@@ -164,12 +179,11 @@ class Jail:
             self.cgroup.kill(spare=self._permanent)
             if _is_readable(self.exits, 0.02):
                 break
-        with contextlib.suppress(messages.BadMessage):
-            report = messages.parse_reply(read_ready(self.exits, messages.READ_SIZE), 0)
-            if self.cgroup.processes() == self._permanent:
-                for leftovers in (self.replies, *self._unread):
-                    read_ready(leftovers, 1 << 24)
-                return report.exit_code
+        report = read_ready(self.exits, _EXIT_CODE.size + 1)
+        if len(report) == _EXIT_CODE.size and self.cgroup.processes() == self._permanent:
+            for leftovers in (self.replies, *self._unread):
+                read_ready(leftovers, 1 << 24)
+            return int(_EXIT_CODE.unpack(report)[0])
         self.kill()
         return -signal.SIGKILL
 

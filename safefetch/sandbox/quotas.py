@@ -13,6 +13,7 @@ QuotaName = Literal[
     "disk_bytes",
     "wall_seconds",
     "output_bytes",
+    "image_bytes",
 ]
 
 # Below these the interpreter cannot start. The kernel reads a disk size of 0 as "no limit",
@@ -25,6 +26,7 @@ _RANGES: dict[QuotaName, tuple[float, float]] = {
     "disk_bytes": (4096, 1 << 60),
     "wall_seconds": (0.001, 10**9),
     "output_bytes": (0, 1 << 60),
+    "image_bytes": (0, 1 << 60),
 }
 
 
@@ -32,8 +34,18 @@ _RANGES: dict[QuotaName, tuple[float, float]] = {
 class Quotas:
     """Hard limits on all of a sandbox's processes together. None can be lifted, only raised.
 
-    `cpu_seconds`, `wall_seconds` and `output_bytes` start again with each cell. `processes`
-    counts threads too, `open_files` is per process, and files count towards `memory_bytes`.
+    Attributes:
+        cpu_seconds: For each cell. Past it the cell is killed.
+        memory_bytes: Files count too. Past it the cell is killed.
+        processes: Threads count too. Past it, starting one fails.
+        open_files: For each process. Past it, opening one fails.
+        disk_bytes: All files together. Past it, writing fails.
+        wall_seconds: For each cell. Past it the cell is interrupted, and a second later killed.
+        output_bytes: For each cell's two streams and value together. Past it the middle is cut.
+        image_bytes: For each cell's images together. An image that does not fit is left out.
+
+    Raises:
+        ValueError: A limit is not a number, or is too small or large to work.
     """
 
     cpu_seconds: float = 30
@@ -43,6 +55,7 @@ class Quotas:
     disk_bytes: int = 128 << 20
     wall_seconds: float = 60
     output_bytes: int = 1 << 20
+    image_bytes: int = 8 << 20
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():

@@ -16,6 +16,7 @@ import termios
 from collections.abc import Iterator
 
 from safefetch.errors import needs_extra
+from safefetch.sandbox.descriptors import Descriptors
 from safefetch.sandbox.errors import SandboxUnavailable
 
 _ALLOWED = {
@@ -112,7 +113,7 @@ def program() -> bytes:
             allowlist.add_rule(pyseccomp.ALLOW, number, *tests)
     for name in _UNSUPPORTED.split():
         allowlist.add_rule(pyseccomp.ERRNO(errno.ENOTSUP), name)
-    with open(os.memfd_create("seccomp"), "w+b", buffering=0) as file:
+    with Descriptors() as own, open(own.holding(b""), "w+b", buffering=0, closefd=False) as file:
         allowlist.export_bpf(file)
         file.seek(0)
         return file.read()

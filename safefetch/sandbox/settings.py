@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypedDict
 
@@ -23,6 +23,8 @@ Path = str | os.PathLike[str]
 
 
 class Options(TypedDict, total=False):
+    python: Path | None
+    preload: Sequence[str]
     env: Mapping[str, str]
     read_only: Collection[Path]
     cgroup: Path | None
@@ -38,6 +40,8 @@ class Options(TypedDict, total=False):
 class Settings:
     policy: Policy | None
     quotas: Quotas
+    python: Path | None = None
+    preload: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     read_only: Collection[Path] = ()
     cgroup: Path | None = None
@@ -64,8 +68,13 @@ class Settings:
             are_text = isinstance(name, str) and isinstance(value, str)
             if not are_text or not name or "=" in name or "\0" in name + value:
                 raise ValueError(f"env has a bad entry, {name!r}: it takes names and text values")
-        if isinstance(self.read_only, str | os.PathLike):
-            raise TypeError(f"read_only must be a list; write [{self.read_only!r}]")
+        for name in ("read_only", "preload"):
+            if isinstance(single := getattr(self, name), str | os.PathLike):
+                raise TypeError(f"{name} must be a list; write [{single!r}]")
+        self.preload = list(self.preload)
+        for name in self.preload:
+            if not isinstance(name, str) or not all(map(str.isidentifier, name.split("."))):
+                raise ValueError(f"preload takes the names of modules, not {name!r}")
         self.shared_paths = [_shareable(path) for path in self.read_only]
 
 

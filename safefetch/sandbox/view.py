@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import site
-import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+
+from safefetch.sandbox.python_environment import PythonEnvironment
 
 # Not the whole of /usr or of a prefix: applications live in /usr/src/app, a virtual environment
 # may be the project's own folder, and its pip.conf may hold a token.
@@ -36,42 +36,21 @@ class Mount(NamedTuple):
     option: str
     source: str
     path: str
+    is_program: bool = False
 
 
-def interpreter() -> str:
-    """Not resolved, since a virtual environment is recognised by the path of its link."""
-    return os.path.abspath(sys.executable)
-
-
-def package_folders() -> list[str]:
-    """Where this application's installed packages are. Editable ones lie elsewhere."""
-    names = ("site-packages", "dist-packages")
-    return [os.path.abspath(path) for path in sys.path if os.path.basename(path) in names]
-
-
-def package_variables() -> dict[str, str]:
-    """What an interpreter with no environment needs in order to find the same packages."""
-    variables = {}
-    users, standard = site.getusersitepackages(), site.getsitepackages()
-    if users in package_folders():
-        variables["PYTHONUSERBASE"] = site.getuserbase()
-    if others := [path for path in package_folders() if path not in (users, *standard)]:
-        variables["PYTHONPATH"] = os.pathsep.join(others)
-    return variables
-
-
-def _shared_paths() -> Iterator[str]:
+def _shared_paths(python: PythonEnvironment) -> Iterator[str]:
     for root in ("/usr", "/usr/local", ""):
         yield from (f"{root}/{name}" for name in _SYSTEM_FOLDERS)
     yield from (f"/etc/{name}" for name in _ETC_ENTRIES)
-    prefixes = {sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix}
+    prefixes = set(python.prefixes)
     for prefix in {spell(p) for p in prefixes for spell in (os.path.abspath, os.path.realpath)}:
         yield from (os.path.join(prefix, name) for name in _PREFIX_ENTRIES)
         # Any other prefix may be ~/.local, whose share folder holds the user's own data.
         if any(os.path.exists(f"{prefix}/{mark}") for mark in ("pyvenv.cfg", "conda-meta")):
             yield from (os.path.join(prefix, name) for name in _ENVIRONMENT_ENTRIES)
-    yield from package_folders()
-    yield from _link_chain(interpreter())
+    yield from python.package_folders
+    yield from _link_chain(python.executable)
 
 
 def _link_chain(path: str) -> Iterator[str]:
@@ -86,10 +65,10 @@ def _is_within(path: str, folders: Iterable[str]) -> bool:
     return any(f"{path}/".startswith(f"{folder}/") for folder in folders)
 
 
-def mounts(extra: Iterable[str]) -> list[Mount]:
+def mounts(python: PythonEnvironment, extra: Iterable[str]) -> list[Mount]:
     """The system, the interpreter, its packages, a few devices and `extra`."""
     outermost: list[str] = []
-    for path in sorted({*_shared_paths(), *extra}):
+    for path in sorted({*_shared_paths(python), *extra}):
         if not _is_within(path, outermost) and os.path.exists(path):
             outermost.append(path)
     targets = {path: os.path.realpath(path) for path in outermost}
@@ -115,5 +94,7 @@ def arguments(layout: Iterable[Mount]) -> list[str]:
     result = []
     for mount in layout:
         # A parent left for bubblewrap to make would be searchable by its owner alone.
-        result += ["--dir", os.path.dirname(mount.path), *mount]
+        result += ["--dir", os.path.dirname(mount.path)]
+        result += ["--perms", "0755"] if mount.is_program else []
+        result += [mount.option, mount.source, mount.path]
     return result

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import safefetch
-from safefetch.sandbox import command, hierarchy
+from safefetch.sandbox import cgroup, hierarchy
 
 ORDINARY_USER = 65_519
 
@@ -49,8 +49,8 @@ def children(parent):
 
 def footprint(box):
     """The host's ids for a sandbox's processes, and its cgroup directories."""
-    cgroup = box._jail.cgroup
-    return sorted(cgroup.processes()), list(cgroup.directories)
+    group = box._jail.cgroup
+    return sorted(group.processes()), list(group.directories)
 
 
 @contextlib.contextmanager
@@ -71,7 +71,7 @@ def ordinary_user(*, delegated=True, needs=()):
                 if delegated and (directory / name).exists():
                     os.chown(directory / name, ORDINARY_USER, ORDINARY_USER)
         yield [
-            *command.joining([str(directory / "cgroup.procs") for directory in made]),
+            *cgroup.joining([str(directory / "cgroup.procs") for directory in made]),
             *("bwrap", "--dev-bind", "/", "/", "--cap-add", "ALL", *_past_private_folders(needs)),
             *("setpriv", f"--reuid={ORDINARY_USER}", f"--regid={ORDINARY_USER}"),
             *("--clear-groups", "--inh-caps=-all", "env", "HOME=/nonexistent"),
@@ -81,11 +81,11 @@ def ordinary_user(*, delegated=True, needs=()):
         eventually(lambda: all(map(_removed, made)))
 
 
-def _removed(cgroup):
+def _removed(directory):
     with contextlib.suppress(OSError):  # busy until its last process has gone
-        for folder, _, _ in os.walk(cgroup, topdown=False):
+        for folder, _, _ in os.walk(directory, topdown=False):
             os.rmdir(folder)
-    return not cgroup.exists()
+    return not directory.exists()
 
 
 def _past_private_folders(needs):

@@ -270,7 +270,7 @@ def test_each_cell_gives_one_audit_record(start, caplog):
     box.run("print('secret' * 2)")
     assert [(r.sandbox, r.cell, r.ok, r.exceeded, r.output_bytes) for r in records] == [
         (box.id, 1, True, None, 7),
-        (box.id, 2, False, "output_bytes", 10),
+        (box.id, 2, True, None, 13),
     ]
     assert records[0].code_sha256 == hashlib.sha256(b"print('secret')").hexdigest()
     assert list(map(json.loads, caplog.messages)) == list(map(dataclasses.asdict, records))

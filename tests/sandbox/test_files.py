@@ -48,8 +48,8 @@ def test_a_link_in_place_of_the_working_directory_is_not_followed(box, tmp_path)
 
 
 def test_files_outlive_a_cell_that_was_killed(start):
-    box = start(output_bytes=0)
-    assert box.run("with open('f', 'w') as f: f.write('saved')\nprint()").state_lost
+    box = start()
+    assert box.run("with open('f', 'w') as f: f.write('saved')\nimport os; os.abort()").state_lost
     assert box.read_file("f") == b"saved"
 
 

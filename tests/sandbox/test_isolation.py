@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import safefetch
-from safefetch.sandbox import Sandbox, view
+from safefetch.sandbox import Sandbox
+from safefetch.sandbox.python_environment import own_environment
 from tests.sandbox.support import footprint, output, status
 
 NAMESPACES = ("cgroup", "ipc", "mnt", "net", "pid", "user", "uts")
@@ -71,7 +72,8 @@ def test_none_of_the_applications_environment(start, monkeypatch):
 
 
 def test_none_of_the_applications_files(box, tmp_path):
-    paths = [str(tmp_path), __file__, "/etc/shadow", "/usr/src", "/run", "/sys/fs/cgroup"]
+    paths = [str(tmp_path), __file__, "/etc/shadow", "/usr/src", "/run", "/sys/kernel"]
+    paths += ["/sys/fs/cgroup/cgroup.procs", "/sys/fs/cgroup/memory/tasks"]
     assert output(box, f"import os\nprint(list(filter(os.path.exists, {paths})))") == "[]"
 
 
@@ -153,7 +155,7 @@ def test_a_project_that_is_its_own_virtual_environment_stays_hidden(can_sandbox,
     (tmp_path / ".env").write_text("SECRET=1")
     code = "import httpx, os, sys; print(sys.prefix, os.path.exists(sys.prefix + '/.env'))"
     program = f"from safefetch.sandbox import *; print(Sandbox().run({code!r}).stdout, end='')"
-    paths = [str(Path(safefetch.__file__).parents[1]), *view.package_folders()]
+    paths = [str(Path(safefetch.__file__).parents[1]), *own_environment().package_folders]
     printed = subprocess.check_output(
         [tmp_path / "bin/python", "-c", program],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
@@ -166,7 +168,7 @@ def test_packages_installed_for_the_user_are_found(monkeypatch):
     monkeypatch.setattr("site.USER_BASE", "/home/a/.local")
     monkeypatch.setattr("site.USER_SITE", "/home/a/.local/lib/site-packages")
     monkeypatch.setattr(sys, "path", ["/app", "/home/a/.local/lib/site-packages"])
-    assert view.package_variables() == {"PYTHONUSERBASE": "/home/a/.local"}
+    assert own_environment().variables == {"PYTHONUSERBASE": "/home/a/.local"}
 
 
 @pytest.mark.parametrize(

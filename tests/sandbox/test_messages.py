@@ -4,16 +4,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safefetch.sandbox import Quotas, bootstrap
-from safefetch.sandbox.messages import BadMessage, Reply, parse_reply
+from safefetch.sandbox.inside import interpreter, replies
+from safefetch.sandbox.messages import BadMessage, Outcome, parse_outcome, parse_replies
 
 
-def sent(*fields):
-    reader, writer = os.pipe()
-    with open(reader, "rb") as incoming:
-        bootstrap.send_reply(writer, *fields)
-        os.close(writer)
-        return incoming.read()
+@pytest.fixture
+def sent(monkeypatch):
+    def sent(cell, kind, data):
+        reader, writer = os.pipe()
+        monkeypatch.setattr(replies, "pipe", writer)
+        monkeypatch.setattr(replies, "cell", cell)
+        with open(reader, "rb") as incoming:
+            replies.send(kind, data)
+            os.close(writer)
+            return incoming.read()
+
+    return sent
 
 
 @pytest.mark.parametrize(
@@ -25,22 +31,35 @@ def sent(*fields):
         (OSError(28, ""), "disk_bytes"),
     ],
 )
-def test_both_sides_agree(error, hint):
-    assert parse_reply(sent(7, -9, bootstrap.hint_from(error)), 7) == Reply(-9, hint)
+def test_both_sides_agree(sent, error, hint):
+    data = sent(7, replies.FINISHED, replies.OUTCOME.pack(3, interpreter.hint_from(error)))
+    ((kind, outcome),) = parse_replies(data, 7)
+    assert (kind, parse_outcome(outcome)) == (replies.FINISHED, Outcome(3, hint))
 
 
-@pytest.mark.parametrize("fields", [(2, 0, 0), (1, 256, 0), (1, -65, 0), (1, 0, 4)])
-def test_values_that_the_bootstrap_never_sends(fields):
+def test_long_data_goes_in_atomic_writes(sent):
+    parts = [data for _, data in parse_replies(sent(1, replies.VALUE, b"x" * 10_000), 1)]
+    assert (b"".join(parts), len(parts)) == (b"x" * 10_000, 3)
+
+
+def test_what_is_left_from_an_earlier_cell_is_skipped(sent):
+    assert list(parse_replies(sent(1, replies.IMAGE_PART, b"x"), 2)) == []
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [(2, replies.VALUE, b""), (1, 99, b""), (1, replies.STARTED, b""), (1, 6, b"\0\4")],
+)
+def test_values_that_the_interpreter_never_sends(sent, fields):
     with pytest.raises(BadMessage):
-        parse_reply(sent(*fields), 1)
+        [parse_outcome(data) for _, data in parse_replies(sent(*fields), 1)]
 
 
-@given(st.binary(max_size=12) | st.binary(min_size=2, max_size=2).map(b"\0\0\0\1\0".__add__))
-def test_any_bytes_give_a_valid_reply_or_bad_message(data):
+@given(st.binary(max_size=20) | st.binary(max_size=9).map(b"\1\0\0\0\1\0".__add__))
+def test_any_bytes_give_whole_messages_or_bad_message(data):
     try:
-        reply = parse_reply(data, 1)
+        found = list(parse_replies(data, 1))
     except BadMessage:
         return
-    assert len(data) == 7
-    assert -64 <= reply.exit_code <= 255
-    assert reply.hint in (None, *Quotas.__slots__)
+    assert sum(replies.HEAD.size + len(part) for _, part in found) <= len(data)
+    assert all(kind <= replies.FINISHED for kind, _ in found)

@@ -17,7 +17,6 @@ PROGRAMS = {
     "open_files": "files = [open('/dev/null') for _ in range({})]",
     "disk_bytes": "with open('file', 'wb') as file: file.write(bytes({}))",
     "wall_seconds": "import time\ntime.sleep({})",
-    "output_bytes": "print('x' * ({} - 7), end='')",
 }
 CASES = [  # the quota, its limit, a use that is under it, and one that is over it
     ("cpu_seconds", 0.3, 0.1, 3),
@@ -26,7 +25,6 @@ CASES = [  # the quota, its limit, a use that is under it, and one that is over 
     ("open_files", 32, 25, 26),
     ("disk_bytes", 2 * MB, 2 * MB, 2 * MB + 1),
     ("wall_seconds", 2, 0.05, 20),
-    ("output_bytes", 100_000, 100_000, 100_001),
 ]
 
 
@@ -58,7 +56,6 @@ def in_four_children(body):
     [
         ("cpu_seconds", 0.4, PROGRAMS["cpu_seconds"].format(0.3)),
         ("memory_bytes", 64 * MB, "data = b'x' * (30 << 20); time.sleep(20)"),
-        ("output_bytes", 1000, "print('x' * 400)"),
     ],
     ids=lambda value: str(value)[:12],
 )
@@ -138,20 +135,13 @@ def test_time_and_output_start_again_with_each_cell(start):
     box = start(cpu_seconds=0.25, output_bytes=10)
     for _ in range(4):
         result = box.run(PROGRAMS["cpu_seconds"].format(0.1) + "\nprint('12345678')")
-        assert result.ok
+        assert result.ok and not result.truncated
         assert 0.09 < result.cpu_seconds < result.wall_seconds + 0.05
 
 
-def test_output_is_cut_at_the_quota_between_characters(start):
-    result = start(output_bytes=5).run("for _ in range(100_000): print('ééé')")
-    assert (result.stdout, result.exceeded) == ("éé", "output_bytes")
-
-
-def test_both_streams_share_the_output_quota(start):
-    box = start(output_bytes=10)
-    result = box.run("import os\nos.write(1, b'x' * 6)\nos.write(2, b'y' * 6)")
-    assert (len(result.stdout + result.stderr), result.exceeded) == (10, "output_bytes")
-    assert box.run("").stderr == ""
+def test_the_output_quota_covers_all_processes_together(start):
+    result = start(output_bytes=1000).run(in_four_children("print('x' * 400)"))
+    assert result.truncated and len(result.stdout) <= 1000
 
 
 def test_an_unfinished_line_is_kept(start):
@@ -196,7 +186,7 @@ def test_nothing_runs_between_cells(start, monkeypatch, freezer):
 
 
 @pytest.mark.parametrize("value", [None, -1, "5", True, float("nan"), float("inf"), 1 << 70])
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", Quotas.__slots__)
 def test_no_quota_can_be_lifted(name, value):
     with pytest.raises(ValueError, match=f"{name} must be"):
         Quotas(**{name: value})

@@ -1,0 +1,113 @@
+"""Adjusts a few libraries as they are imported, so that code written for a notebook works.
+
+Patching `show` rather than supplying a matplotlib backend keeps plots coming after
+`matplotlib.use("Agg")`, which models often write, and leaves child processes alone.
+"""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+
+def _patch_pyplot(pyplot: "Any") -> None:
+    from .display import show_open_figures
+
+    pyplot.show = show_open_figures
+
+
+def _patch_figure(figure: "Any") -> None:
+    from .display import display
+
+    figure.Figure.show = lambda self, *_, **__: display(self)
+
+
+def _patch_pillow(image: "Any") -> None:
+    from .display import display
+
+    image.Image.show = lambda self, *_, **__: display(self)
+
+
+def _patch_ipython(module: "Any") -> None:
+    from .display import display
+
+    module.display = display
+
+
+def _patch_multiprocessing(package: "Any") -> None:
+    # Only a forked worker has the functions that cells define, and Python 3.14 stopped forking by
+    # default. The public set_start_method would make a cell's own call of it fail.
+    package.context._default_context._default_context = package.get_context("fork")
+
+
+_PATCHES: "dict[str, Callable[[Any], None]]" = {
+    "matplotlib.pyplot": _patch_pyplot,
+    "matplotlib.figure": _patch_figure,
+    "PIL.Image": _patch_pillow,
+    "IPython.display": _patch_ipython,
+    "multiprocessing": _patch_multiprocessing,
+}
+
+
+class PatchingFinder:
+    """Finds those modules as usual, and has each patched once it has run."""
+
+    def find_spec(self, name: str, *arguments: "Any") -> "Any":
+        if name not in _PATCHES:
+            return None
+        for finder in sys.meta_path:
+            if finder is not self and (spec := finder.find_spec(name, *arguments)):
+                spec.loader = PatchingLoader(spec.loader)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class PatchingLoader:
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: "Any") -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _PATCHES[module.__name__](module)
+
+
+def install() -> None:
+    sys.meta_path.insert(0, PatchingFinder())
+    for name in _PATCHES.keys() & sys.modules.keys():  # a .pth file has imported it
+        _PATCHES[name](sys.modules[name])
+
+
+def provide_ipython_display() -> None:
+    """Let `from IPython.display import ...` work where IPython is not installed.
+
+    There is no stand-in for `IPython` itself, which libraries would take for a real one.
+    """
+    import importlib.util
+
+    if "IPython" not in sys.modules and importlib.util.find_spec("IPython") is None:
+        from . import ipython_display
+
+        sys.modules["IPython.display"] = ipython_display
+
+
+def close_figures() -> None:
+    if hasattr(pyplot := sys.modules.get("matplotlib.pyplot"), "close"):
+        pyplot.close("all")  # type: ignore[union-attr]
+
+
+def show_figures() -> None:
+    """Send the figures that a cell has left open."""
+    if "matplotlib.figure" in sys.modules:
+        from .display import forget_figures, show_open_figures
+
+        try:
+            if "matplotlib.pyplot" in sys.modules:
+                show_open_figures()
+        finally:
+            forget_figures()
