@@ -1,6 +1,7 @@
 """Fetch URLs chosen by people and models you do not trust."""
 
 from safefetch.adapters.httpx import AsyncClient, AsyncSafeTransport, Client, SafeTransport
+from safefetch.decisions import Decision
 from safefetch.errors import (
     Blocked,
     BudgetExceeded,
@@ -13,7 +14,6 @@ from safefetch.fetch.batch import FetchResult
 from safefetch.fetch.check import Target, check_url, check_url_async
 from safefetch.fetch.fetcher import AsyncFetcher, Fetcher, safe_fetch, safe_fetch_async
 from safefetch.fetch.response import Response
-from safefetch.rules.decision import Decision
 from safefetch.rules.policy import Policy
 
 __all__ = [

@@ -8,9 +8,11 @@ httpx.TransportError
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from traceback import clear_frames
 from typing import Any, TypeVar
 
 import httpx
@@ -50,6 +52,7 @@ class Phase(StrEnum):
     TLS = "tls"
     SEND = "send"
     RECEIVE = "receive"
+    CONVERT = "convert"  # in the reader
 
 
 class Blocked(httpx.TransportError):
@@ -62,15 +65,17 @@ class Blocked(httpx.TransportError):
         url: str | None = None,
         host: str | None = None,
         address: str | None = None,
+        phase: Phase | None = None,
     ) -> None:
         super().__init__(message)
         self.reason = str(reason)
         self.url = url
         self.host = host
         self.address = address
+        self.phase = phase
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.reason, self.url, self.host, self.address)
+        return type(self), (str(self), self.reason, self.url, self.host, self.address, self.phase)
 
 
 class BudgetExceeded(Blocked):
@@ -113,8 +118,32 @@ def failure(
     return error
 
 
+@contextmanager
+def naming_descriptor_shortage() -> Iterator[None]:
+    """Round what a first fetch loads from disk, so that it fails as a connection would."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EMFILE, errno.ENFILE):
+            raise
+        message = f"Could not start the request: {error.strerror}."
+        raise failure(httpx.ConnectError, message, phase=Phase.CONNECT) from error
+
+
+def drop_locals(error: BaseException) -> None:
+    """Empty the finished frames of an error and its causes, so that keeping it keeps no body."""
+    cause: BaseException | None = error
+    while cause is not None:
+        clear_frames(cause.__traceback__)
+        cause = cause.__cause__
+
+
 def phase_of(error: BaseException) -> Phase | None:
-    """The step at which a request failed. None for a refusal, and for errors that are not ours."""
+    """The step at which a request failed. None for a refusal, and for errors that are not ours.
+
+    Args:
+        error: Any error from a fetch, a client or a transport. `DeadlineExceeded` has one too.
+    """
     phase: Phase | None = getattr(error, "phase", None)
     return phase
 

@@ -17,13 +17,14 @@ import atheris
 import h11
 
 with atheris.instrument_imports(include=["safefetch"]):
+    from safefetch.rules.framing import Framing, TooMuchFraming
+
     from safefetch import Blocked, Policy, PolicyError
     from safefetch.proxy.config import parse_config
     from safefetch.proxy.parsing import RequestParser, ResponseParser
     from safefetch.rules.client_hello import read_hello
     from safefetch.rules.cookies import ChainJar
     from safefetch.rules.forwarding import BadMessage, plain_destination, tunnel_destination
-    from safefetch.rules.framing import Framing, TooMuchFraming
     from safefetch.rules.patterns import parse_pattern
     from safefetch.rules.url import parse_url
     from safefetch.sandbox import messages

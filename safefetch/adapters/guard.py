@@ -10,11 +10,9 @@ import httpx
 from safefetch.adapters.redirects import ChainRules
 from safefetch.client.engine import Engine
 from safefetch.client.pool import Pool
+from safefetch.decisions import report_refusal
 from safefetch.errors import Blocked
-from safefetch.fetch.options import Settings, check_names, route_from
-from safefetch.net.connect import SocketOptions
-from safefetch.net.trust import Certificate
-from safefetch.rules.decision import report_refusal
+from safefetch.settings import Settings, SocketOptions, check_names
 
 # httpx keeps only 20 idle, because its pool slows down with each one. Ours does not.
 _DEFAULT_LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=100)
@@ -22,7 +20,6 @@ _DEFAULT_LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=10
 
 class TransportOptions(Settings, total=False):
     limits: Any  # httpx's or httpx2's Limits
-    cert: Certificate | None
     local_address: str | None
     socket_options: SocketOptions | None
 
@@ -32,7 +29,7 @@ class Guard:
         check_names(options, TransportOptions)
         self.rules = ChainRules(options)
         self.pool = Pool(options.get("limits") or _DEFAULT_LIMITS)
-        self.engine = Engine(route_from(options), self.pool, options.get("on_decision"))
+        self.engine = Engine(options, self.pool)
 
     def report(self, error: BaseException) -> None:
         """Tell `on_decision` and the log of an error, if it is a refusal."""

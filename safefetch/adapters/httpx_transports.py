@@ -12,7 +12,7 @@ from safefetch.adapters.guard import Guard, TransportOptions
 from safefetch.adapters.httpx_chain import HttpxChains, Step, read_url
 from safefetch.client.exchange import Exchange
 from safefetch.errors import Reason
-from safefetch.net.runtime import BLOCKING, Runtime, current_async_runtime, run_blocking
+from safefetch.net.runtimes import BLOCKING, Runtime, current_async_runtime, run_blocking
 from safefetch.rules.chain import Request
 
 _PASSED_ON = ("timeout", "trace")

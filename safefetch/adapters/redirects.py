@@ -11,12 +11,12 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from safefetch.fetch.options import caps_from
 from safefetch.rules.budget import Budget, Caps
 from safefetch.rules.chain import Hop, Request, first_hop, later_hop
 from safefetch.rules.cookies import CookieLedger
 from safefetch.rules.headers import RawHeaders, values_of
 from safefetch.rules.url import Url
+from safefetch.settings import caps_from
 
 
 class ChainRules:

@@ -1,148 +1,183 @@
-"""An httpcore connection behind one set of coroutines, whether it is sync or async."""
+"""One HTTP/1.1 connection: it is opened, sends a request, and reads the response's bytes."""
 
 from __future__ import annotations
 
+import ssl
 from collections.abc import AsyncIterator, Mapping
-from contextlib import nullcontext, suppress
-from typing import Any, cast
+from contextlib import suppress
+from typing import Any
 
-import h11
-import httpcore
 import httpx
 
-from safefetch.client.backend import AsyncGuardedBackend, GuardedBackend
-from safefetch.client.wire import Wire
-from safefetch.errors import failure
-from safefetch.net.route import Route
-from safefetch.net.runtime import Runtime, TimeUp
-from safefetch.rules.chain import Request
-from safefetch.rules.text import printable
+from safefetch.client.trace import Trace
+from safefetch.errors import Phase, failure
+from safefetch.http1.framing import BadMessage, TooMuchFraming
+from safefetch.http1.responses import ResponseHead, ResponseParser
+from safefetch.http1.writing import RequestWriter
+from safefetch.net.backend import Backend, NetworkStream
+from safefetch.net.runtimes import TimeUp
+from safefetch.net.stream import BULK_READ_SIZE, READ_SIZE
+from safefetch.rules.budget import Budget
+from safefetch.rules.chain import Body
 from safefetch.rules.url import Url
 
-_PROTOCOL_ERRORS = (httpcore.RemoteProtocolError, httpcore.LocalProtocolError, h11.ProtocolError)
-_HEAD_TOO_LARGE = 431
-_MOST_CHUNKS_TO_DISCARD = 64
-_NO_LOCK = nullcontext()
+Timeouts = Mapping[str, float | None]
+"""httpx's, by step: pool, connect, write and read."""
 
 
-def _drop_state_lock(core: Any) -> None:
-    """The pool lends a connection to one request at a time, so httpcore's lock guards nothing,
-    and its two turns of the event loop are a tenth of a small fetch. These names are private
-    to httpcore: if they change, only that time is lost."""
-    inner = getattr(core, "_connection", None)
-    if inner is not None:
-        inner._state_lock = _NO_LOCK
+async def open_connection(
+    backend: Backend, url: Url, context: ssl.SSLContext, timeouts: Timeouts, trace: Trace | None
+) -> Connection:
+    timeout = timeouts.get("connect")
+    if trace:
+        await trace.start("connection.connect_tcp", host=url.host, port=url.port, timeout=timeout)
+    stream = await backend.connect_tcp(url.host, url.port, timeout)
+    try:
+        if trace:
+            await trace.complete(stream)
+        if url.scheme == "https":
+            context.set_alpn_protocols(["http/1.1"])  # some servers hang up on no offer
+            if trace:
+                details = {"ssl_context": context, "server_hostname": url.name, "timeout": timeout}
+                await trace.start("connection.start_tls", **details)
+            await stream.start_tls(context, url.name, timeout)
+            if stream.get_extra_info("ssl_object").selected_alpn_protocol() == "h2":
+                message = "The TLS context offers a protocol other than HTTP/1.1."
+                raise failure(httpx.ConnectError, message, phase=Phase.TLS, permanent=True)
+            if trace:
+                await trace.complete(stream)
+    except BaseException:
+        stream.close()
+        raise
+    return Connection(stream)
 
 
 class Connection:
-    def __init__(self, route: Route, url: Url, runtime: Runtime) -> None:
-        self.wire = Wire(route, url, runtime)
-        self._is_async = runtime.is_async
-        self._origin = origin = httpcore.Origin(url.scheme.encode(), url.name.encode(), url.port)
-        self._core: Any
-        if runtime.is_async:
-            backend = AsyncGuardedBackend(self.wire)
-            self._core = httpcore.AsyncHTTPConnection(
-                origin, route.ssl_context, network_backend=backend
-            )
-        else:
-            self._core = httpcore.HTTPConnection(
-                origin, route.ssl_context, network_backend=GuardedBackend(self.wire)
-            )
+    """Lent to one request at a time. Its errors are httpx's, each with its phase."""
+
+    def __init__(self, stream: NetworkStream) -> None:
+        self.stream = stream
+        self.has_replied = False  # to the request that is using it
+        self._parser = ResponseParser()
+        self._may_continue = False
+        self._read_timeout: float | None = None
 
     async def send(
-        self, request: Request, target: str, extensions: Mapping[str, Any]
-    ) -> httpcore.Response:
-        origin, body = self._origin, request.body
-        is_awaited = self._is_async and not isinstance(body, bytes)
-        url = httpcore.URL(
-            scheme=origin.scheme, host=origin.host, port=origin.port, target=target.encode()
-        )
-        core_request = httpcore.Request(
-            request.method.encode(),
-            url,
-            headers=request.headers,
-            content=self._on_time(body) if is_awaited else body,
-            extensions=dict(extensions),
-        )
+        self,
+        method: bytes,
+        writer: RequestWriter,
+        body: Body,
+        budget: Budget,
+        timeouts: Timeouts,
+        trace: Trace | None,
+    ) -> ResponseHead:
+        """Send a request, and read the head of its final response."""
+        stream, parser = self.stream, self._parser
+        stream.budget, self.has_replied, self._may_continue = budget, False, False
         try:
-            if self._is_async:
-                response = await self._core.handle_async_request(core_request)
-                _drop_state_lock(self._core)
+            if isinstance(body, bytes) and len(body) < READ_SIZE and not trace:
+                data = writer.head + writer.body(body) + writer.end()
+                await stream.write(data, timeouts.get("write"))
             else:
-                response = self._core.handle_request(core_request)
-        except _PROTOCOL_ERRORS as error:
-            raise self._protocol_error(error) from None
-        self._has_read_body = False
-        self._body: Any = response.stream
-        self._chunks: Any = aiter(self._body) if self._is_async else iter(self._body)
-        return cast(httpcore.Response, response)
-
-    async def next_chunk(self) -> bytes | None:
-        """A piece of the body as received, or None at its end."""
-        chunk: bytes | None
+                await self._send_in_pieces(writer, body, timeouts.get("write"), trace)
+            self._may_continue = writer.keeps_alive
+        except httpx.WriteError:
+            pass  # the server may have said why it stopped listening
+        except BadMessage as error:
+            raise bad_request(budget.url, error) from None
+        if trace:
+            await trace.start("http11.receive_response_headers", request=trace.request)
+        self._read_timeout = timeouts.get("read")
         try:
-            chunk = await anext(self._chunks, None) if self._is_async else next(self._chunks, None)
-        except _PROTOCOL_ERRORS as error:
-            raise self._protocol_error(error) from None
-        if chunk is None:
-            self._has_read_body = True
-        else:
-            self.wire.body_bytes += len(chunk)
-        return chunk
+            while True:
+                if not (data := await stream.read(READ_SIZE, self._read_timeout)):
+                    when = "in the middle of its headers" if self.has_replied else "without a reply"
+                    raise self._closed_early(when)
+                self.has_replied = True
+                parser.buffer += data
+                while (head := parser.next_response(method)) is not None:
+                    if head.status >= 200:
+                        return head
+                    if head.status == 101:
+                        raise BadMessage("it switches protocols, which nothing asked for")
+        except BadMessage as error:
+            raise self._bad_response(error) from None
 
-    async def end_response(self) -> bool:
+    async def read_body(self) -> bytes | None:
+        """The next piece of the body as it was sent, or None at its end."""
+        parser = self._parser
+        try:
+            while parser.in_body:
+                if parser.buffer and (piece := parser.next_body()):
+                    return piece
+                if not parser.in_body:
+                    break
+                if parser.has_tiny_chunks:
+                    await self.stream.runtime.checkpoint()
+                size = READ_SIZE if parser.has_tiny_chunks else BULK_READ_SIZE
+                if data := await self.stream.read(size, self._read_timeout):
+                    parser.buffer += data
+                elif parser.may_end_here():
+                    break
+                else:
+                    raise self._closed_early("before the end of the body")
+        except BadMessage as error:
+            raise self._bad_response(error) from None
+        return None
+
+    def end_response(self) -> bool:
         """Drop what has arrived of the body. Returns whether another request may follow."""
-        if self.wire.stream is None:  # a mock answered
-            return False
-        if not self._has_read_body and not await self._discard_body():
-            return False
-        if self._is_async:
-            await self._body.aclose()
-        else:
-            self._body.close()
-        self._body = self._chunks = None  # an idle connection must not keep a request's body alive
-        # Bytes that came after the response would be taken for the next one.
-        return bool(self._core.is_idle()) and self.wire.framing.is_exactly_one_response(
-            self.wire.body_bytes
-        )
+        if self._parser.in_body:
+            with suppress(BadMessage):
+                self._parser.next_body()
+        return self._may_continue and self._parser.is_clean
 
     def is_stale(self) -> bool:
         """An idle connection with anything to read has been closed, or has spoken out of turn."""
-        return bool(self.wire.extra_info("is_readable"))
+        return self.stream.stream.has_input()
 
     def close(self) -> None:
-        self.wire.close()
+        self._may_continue, self._parser.buffer = False, b""
+        self.stream.close()
 
-    async def _on_time(self, body: Any) -> AsyncIterator[bytes]:
+    async def _send_in_pieces(
+        self, writer: RequestWriter, body: Any, timeout: float | None, trace: Trace | None
+    ) -> None:
+        write = self.stream.write
+        if trace:
+            await trace.start("http11.send_request_headers", request=trace.request)
+        await write(writer.head, timeout)
+        if trace:
+            await trace.start("http11.send_request_body", request=trace.request)
+        if self.stream.runtime.is_async and hasattr(body, "__aiter__"):
+            pieces = aiter(body)
+            while (piece := await self._on_time(pieces)) is not None:
+                await write(writer.body(piece), timeout)
+        else:
+            for piece in (body,) if isinstance(body, bytes) else body:
+                self.stream.budget.until(Phase.SEND)
+                await write(writer.body(piece), timeout)
+        await write(writer.end(), timeout)
+
+    async def _on_time(self, pieces: AsyncIterator[bytes]) -> bytes | None:
         """An upload may itself be waiting on a server."""
-        pieces, wire = aiter(body), self.wire
+        budget = self.stream.budget
         try:
-            while (
-                piece := await wire.runtime.finish(anext(pieces, None), wire.budget.until())
-            ) is not None:
-                yield piece
+            return await self.stream.runtime.finish(anext(pieces, None), budget.until(Phase.SEND))
         except TimeUp:
-            raise wire.budget.out_of_time() from None
+            raise budget.past_deadline(Phase.SEND) from None
 
-    async def _discard_body(self) -> bool:
-        """Running httpcore's generators to their end, or into an error, leaves none suspended."""
-        self.wire.may_wait = False
-        with suppress(httpx.TransportError):
-            for _ in range(_MOST_CHUNKS_TO_DISCARD):
-                if await self.next_chunk() is None:
-                    return True
-        return False
+    def _closed_early(self, when: str) -> httpx.TransportError:
+        message = f"{self.stream.budget.url.shown} closed the connection {when}."
+        return failure(httpx.RemoteProtocolError, message, phase=Phase.RECEIVE)
 
-    def _protocol_error(self, error: Exception) -> httpx.TransportError:
-        shown = self.wire.url.shown
-        if not isinstance(error, httpcore.RemoteProtocolError):
-            # h11 quotes the header at fault, whose value may be a secret.
-            what = str(error).partition(" b'")[0].partition(' b"')[0]
-            return failure(httpx.LocalProtocolError, f"Bad request to {shown}: {printable(what)}")
-        if error.args and getattr(error.args[0], "error_status_hint", None) == _HEAD_TOO_LARGE:
-            return self.wire.budget.out_of_framing()
-        # It quotes the server's bytes too, and they are no text for a model to read.
-        what = str(error).partition("bytearray(")[0].partition(" b'")[0].partition(' b"')[0]
-        message = f"Bad response from {shown}: {printable(what.rstrip(': '), limit=200)}"
-        return failure(httpx.RemoteProtocolError, message)
+    def _bad_response(self, error: BadMessage) -> httpx.TransportError:
+        if isinstance(error, TooMuchFraming):
+            return self.stream.budget.out_of_framing()
+        message = f"Bad response from {self.stream.budget.url.shown}: {error}."
+        return failure(httpx.RemoteProtocolError, message, phase=Phase.RECEIVE, permanent=True)
+
+
+def bad_request(url: Url, error: BadMessage) -> httpx.TransportError:
+    message = f"Bad request to {url.shown}: {error}."
+    return failure(httpx.LocalProtocolError, message, phase=Phase.SEND)

@@ -2,57 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from io import BytesIO
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import httpx
 
-from safefetch.errors import Blocked, failure
+from safefetch.client.trace import Trace
+from safefetch.decisions import OnDecision, report_refusal
+from safefetch.errors import Blocked, Phase, drop_locals, failure, is_retryable
+from safefetch.http1.decoding import BodyDecoder, content_codings
+from safefetch.http1.responses import ResponseHead
+from safefetch.net.runtimes import Runtime
 from safefetch.rules.chain import Hop
-from safefetch.rules.decision import OnDecision, report_refusal
-from safefetch.rules.decoding import BodyDecoder, content_codings
 from safefetch.rules.headers import RawHeaders
 
-if TYPE_CHECKING:
-    import httpcore
-
-    from safefetch.client.connection import Connection
-
 _STEPS_BETWEEN_CHECKPOINTS = 16
+_NO_STEPS: Iterator[bytes] = iter(())
+
+
+class BodySource(Protocol):
+    """Where a body's bytes come from: a connection on loan from the pool, or a mock."""
+
+    async def read_body(self) -> bytes | None:
+        """The next piece as it was sent, or None at the end."""
+
+    def release(self, may_reuse: bool = False) -> None:
+        """Let go of it, without waiting."""
 
 
 class Exchange:
-    """Holds a pool slot until its body ends, fails or is closed."""
+    """Holds its source until the body ends, fails or is closed."""
+
+    trace: Trace | None = None
+    _headers: RawHeaders | None = None
+    _is_reading = _has_ended = False
+    _steps, _step_count = _NO_STEPS, 0
 
     def __init__(
         self,
         hop: Hop,
-        response: httpcore.Response,
-        connection: Connection,
-        release: Callable[[Connection | None], None],
+        head: ResponseHead,
+        source: BodySource,
+        runtime: Runtime,
         on_decision: OnDecision | None,
         truncate: bool,
     ) -> None:
-        self._connection: Connection | None = connection
-        self._release = release
-        self._on_decision = on_decision
-        self._steps: Iterator[bytes] = iter(())
-        self._step_count, self._is_reading, self._has_ended = 0, False, False
-        self.hop = hop
-        self.status = status = response.status
+        self.hop, self.head, self.status = hop, head, head.status
+        self._source: BodySource | None = source
+        self._runtime, self._on_decision = runtime, on_decision
         self.extensions: dict[str, Any] = {
-            **response.extensions,
-            "address": connection.wire.address,
+            "http_version": head.version,
+            "reason_phrase": head.reason,
+            "address": None,
             "stripped_headers": hop.stripped,
         }
-        self.has_body = hop.request.method != "HEAD" and status not in (204, 304)
-        length, codings = _framing(response.headers) if self.has_body else (None, [])
-        self._declared_length = length
+        self.has_body = hop.request.method != "HEAD" and head.status not in (204, 304)
+        self.length = self._declared_length = head.length if self.has_body else None
+        coded = self.has_body and head.content_encoding
+        if codings := content_codings(coded) if coded else []:
+            # The body is handed on decoded, and the headers must describe it so.
+            head.replace(b"content-(?:encoding|length)", None)
+            self.length = None
         self._decoder = BodyDecoder(codings, hop.budget, truncate=truncate)
-        # The body is handed on decoded, and the headers must describe it so.
-        self.length = None if codings else length
-        self.headers = _without_coding(response.headers) if codings else response.headers
+
+    @property
+    def headers(self) -> RawHeaders:
+        """Split on demand, which is a tenth of a small fetch."""
+        if self._headers is None:
+            self._headers = self.head.headers
+        return self._headers
+
+    @headers.setter
+    def headers(self, headers: RawHeaders) -> None:
+        self._headers = headers
 
     @property
     def truncated(self) -> bool:
@@ -66,8 +89,10 @@ class Exchange:
         try:
             piece = await self._read()
         except BaseException as error:
-            self._is_reading = False
-            await self.aclose()
+            self._release(may_reuse=False)
+            drop_locals(error)
+            if self.trace:
+                await self.trace.fail(error)
             if isinstance(error, Blocked):
                 report_refusal(self._on_decision, error)
             raise
@@ -78,76 +103,53 @@ class Exchange:
         return piece
 
     async def read_all(self) -> bytes:
-        first = await self.read()
-        if not (piece := await self.read()):
-            return first
-        body = BytesIO()  # a list of tiny pieces would weigh many times the body
-        body.write(first)
-        while piece:
-            body.write(piece)
-            piece = await self.read()
-        return body.getvalue()
+        # A list of tiny pieces would weigh many times the body, and closing frees it on an error.
+        with BytesIO() as body:
+            while body.write(await self.read()):
+                pass
+            return body.getvalue()
 
     async def aclose(self) -> None:
         """End the response without waiting for the server.
 
         The connection is kept only if the rest of the body has already arrived.
         """
-        connection, self._connection, is_reusable = self._connection, None, False
-        if connection is None:
-            return
-        try:
-            if not self._is_reading:  # or else closing the socket wakes the reader
-                is_reusable = await connection.end_response()
-        finally:
-            self._give_back(connection, is_reusable)
-
-    def __del__(self) -> None:
-        if self._connection is not None:
-            self._give_back(self._connection, False)
+        self._release(may_reuse=not self._is_reading)  # or else closing wakes the reader
+        if trace := self.trace:
+            self.trace = None
+            await trace.start("http11.response_closed")
+            await trace.complete()
 
     async def _read(self) -> bytes:
         budget, decoder = self.hop.budget, self._decoder
-        if self._declared_length is not None:
+        if self._declared_length:
             decoder.expect(self._declared_length)
             self._declared_length = None
-        while connection := self._connection:
-            budget.until()
+        while (source := self._source) is not None:
+            budget.until(Phase.RECEIVE)
             self._step_count += 1
             if self._step_count % _STEPS_BETWEEN_CHECKPOINTS == 0:
-                await connection.wire.runtime.checkpoint()
+                await self._runtime.checkpoint()
             piece = next(self._steps, None)
             if piece is None and not decoder.truncated:
-                if (chunk := await connection.next_chunk()) is None:
-                    decoder.finish()
+                try:
+                    sent = await source.read_body()
+                except (httpx.RemoteProtocolError, httpx.ReadError) as error:
+                    if self._source is None or not is_retryable(error):  # not the server's cut
+                        raise
+                    decoder.cut_short(error)
+                    return b""
+                if sent is None:
+                    decoder.finish(is_framed=self.head.is_chunked or self.head.length is not None)
                 else:
-                    self._steps = decoder.feed(chunk)
+                    self._steps = decoder.feed(sent)
                     piece = next(self._steps, b"")
             if piece is None or piece:
                 return piece or b""
-        raise failure(httpx.ReadError, "The response was closed.")
+        raise failure(httpx.ReadError, "The response was closed.", phase=Phase.RECEIVE)
 
-    def _give_back(self, connection: Connection, is_reusable: bool) -> None:
-        if not is_reusable:
-            connection.close()
-        self._release(connection if is_reusable else None)
-
-
-def _framing(headers: RawHeaders) -> tuple[int | None, list[bytes]]:
-    """The body's declared length, and its content codings."""
-    length, is_chunked, encodings = None, False, []
-    for name, value in headers:
-        name = name.lower()
-        if name == b"content-length":
-            length = int(value)
-        elif name == b"content-encoding":
-            encodings.append(value)
-        elif name == b"transfer-encoding":
-            is_chunked = True
-    return None if is_chunked else length, content_codings(
-        b",".join(encodings)
-    ) if encodings else []
-
-
-def _without_coding(headers: RawHeaders) -> RawHeaders:
-    return [h for h in headers if h[0].lower() not in (b"content-encoding", b"content-length")]
+    def _release(self, may_reuse: bool) -> None:
+        source, self._source, self._steps = self._source, None, _NO_STEPS
+        if source is not None:
+            self._decoder.close()
+            source.release(may_reuse)

@@ -7,20 +7,18 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import httpx
 
-from safefetch.net.runtime import Runtime, Signal
+from safefetch.client.connection import Connection
+from safefetch.net.runtimes import Runtime, Signal
 from safefetch.net.workers import after_fork
-
-if TYPE_CHECKING:
-    from safefetch.client.connection import Connection
 
 DEFAULT_LIMITS = httpx.Limits(max_keepalive_connections=100, keepalive_expiry=15)
 _DEFAULT_IDLE_PER_ORIGIN = 64
@@ -28,7 +26,35 @@ _DEFAULT_IDLE_PER_ORIGIN = 64
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
 
+class Lease:
+    """One request's place in the pool, and the connection that it is using.
+
+    The pool refers to it weakly. So if a response is abandoned, or an interrupt strikes where
+    nothing can catch it, the place is freed with the lease.
+    """
+
+    __slots__ = ("__weakref__", "connection", "key", "origin", "pool")
+    connection: Connection
+
+    def __init__(self, pool: Pool, origin: object) -> None:
+        self.pool, self.origin = pool, origin
+        self.key = weakref.ref(self, pool.free)
+
+    def hold(self, connection: Connection) -> None:
+        self.connection = self.pool.busy[self.key] = connection
+
+    def read_body(self) -> Coroutine[Any, Any, bytes | None]:
+        return self.connection.read_body()
+
+    def release(self, may_reuse: bool = False) -> None:
+        reusable = may_reuse and self.connection.end_response()
+        self.pool.free(self.key, self.origin if reusable else None)
+        del self.key  # or its callback would run again
+
+
 class Pool:
+    """Each change is safe to cut short, since `KeyboardInterrupt` can strike between any lines."""
+
     def __init__(self, limits: httpx.Limits | None = None) -> None:
         self._may_widen, self._extra_room = limits is None, 0
         self._max_idle_per_origin = _DEFAULT_IDLE_PER_ORIGIN if limits is None else inf
@@ -37,71 +63,58 @@ class Pool:
         self._max_idle = _or_infinite(limits.max_keepalive_connections)
         self._idle_seconds = _or_infinite(limits.keepalive_expiry)
         self.is_closed = False
+        self.asker = object()  # whom its lookups count against
+        self.busy: dict[object, Connection | None] = {}  # by their leases' keys
         # Oldest first, each with its origin and the time at which it expires.
         self._idle: OrderedDict[Connection, tuple[object, float]] = OrderedDict()
-        self._by_origin: dict[object, deque[Connection]] = {}
+        self._by_origin: dict[object, OrderedDict[Connection, None]] = {}
         self._start_afresh()
         weakref.finalize(self, _close_all, self._idle, self._by_origin)
         _pools.add(self)
 
     def _start_afresh(self) -> None:
         _close_all(self._idle, self._by_origin)
-        self._busy = 0
-        self._waiters: OrderedDict[Signal, None] = OrderedDict()
-        # Re-entrant, since the collector may free an abandoned response's slot at any moment.
+        self._inherited, self.busy = self.busy, {}  # a forked child closes these, and keeps none
+        self._waiters: OrderedDict[object, Signal] = OrderedDict()
+        # Re-entrant, since the collector may free an abandoned lease at any moment.
         self._lock = threading.RLock()
 
-    async def take_slot(self, runtime: Runtime, until: float) -> object:
-        """Wait for room, first come first served. Pass the result to `free_slot`."""
+    async def admit(self, lease: Lease, runtime: Runtime, until: float) -> None:
+        """Wait for room, first come first served. Release the lease whatever this does."""
         with self._lock:
-            if self._busy < self._max_open:
-                self._busy += 1
-                return self._lock
-            signal = runtime.signal()
-            self._waiters[signal] = None
-            if self._busy < self._max_open:  # making the signal set off the collector
-                self._busy += 1
-                self.free_slot(self._lock)
-        try:
-            await signal.wait(until)
-        except BaseException:
-            with self._lock:
-                if signal in self._waiters:
-                    del self._waiters[signal]
-                else:
-                    self.free_slot(self._lock)
-            raise
-        return self._lock
+            if len(self.busy) < self._max_open and not self._waiters:
+                self.busy[lease.key] = None
+                return
+            signal = self._waiters[lease.key] = runtime.signal()
+            self._admit_waiters()  # making the signal may have set off the collector
+        await signal.wait(until)
 
-    def free_slot(
-        self, slot: object, origin: object = None, reusable: Connection | None = None
-    ) -> None:
-        """Give a slot back, and with it a connection that another request may use."""
+    def free(self, key: object, keep_for: object = None) -> None:
+        """Take a place back. Its connection is kept for that origin if given, or else closed."""
         with self._lock:
-            is_ours = slot is self._lock  # or else it was taken before a fork
-            if reusable is not None:
-                if is_ours and not self.is_closed:
-                    self._keep(origin, reusable)
-                else:
-                    reusable.close()
-            if is_ours and self._waiters:
-                self._waiters.popitem(last=False)[0].set()
-            elif is_ours:
-                self._busy -= 1
+            if (connection := self.busy.pop(key, None)) is None:
+                self._waiters.pop(key, None)
+                if connection := self._inherited.pop(key, None):
+                    connection.close()
+            elif keep_for is None or self.is_closed:
+                connection.close()
+            else:
+                self._keep(keep_for, connection)
+            if self._waiters:
+                self._admit_waiters()
 
-    def reuse(self, origin: object) -> Connection | None:
-        """The live connection that was used last, if there is one."""
+    def reuse(self, lease: Lease) -> Connection | None:
+        """Give a lease the live connection that was used last, if there is one."""
         while True:
             with self._lock:
                 self._trim(self._max_idle)
-                connections = self._by_origin.get(origin)
-                if not connections:
+                if not (connections := self._by_origin.get(lease.origin)):
                     # A batch's extra room is for its own connections, busy or idle.
-                    in_use = min(self._busy, self._extra_room)
-                    self._trim(min(self._max_open - self._busy, self._max_idle - in_use))
+                    in_use = min(len(self.busy), self._extra_room)
+                    self._trim(min(self._max_open - len(self.busy), self._max_idle - in_use))
                     return None
-                connection = connections.pop()
-                self._forget(connection, origin, connections)
+                lease.hold(connection := next(reversed(connections)))
+                self._forget(connection, lease.origin)
             if not connection.is_stale():
                 return connection
             connection.close()
@@ -136,32 +149,36 @@ class Pool:
         with self._lock:
             self._trim(0)
 
+    def _admit_waiters(self) -> None:
+        while self._waiters and len(self.busy) < self._max_open:
+            key, signal = self._waiters.popitem(last=False)
+            self.busy[key] = None
+            signal.set()
+
     def _keep(self, origin: object, connection: Connection) -> None:
-        connections = self._by_origin.setdefault(origin, deque())
-        connections.append(connection)
         self._idle[connection] = (origin, monotonic() + self._idle_seconds)
+        connections = self._by_origin.setdefault(origin, OrderedDict())
+        connections[connection] = None
         if len(connections) > self._max_idle_per_origin:
-            self._evict_oldest_of(origin)
+            self._forget(oldest := next(iter(connections)), origin)
+            oldest.close()
         if len(self._idle) > self._max_idle:
             self._trim(self._max_idle)
 
     def _trim(self, most: float) -> None:
         while self._idle:
-            origin, expires = next(iter(self._idle.values()))
+            connection, (origin, expires) = next(iter(self._idle.items()))
             if len(self._idle) <= most and monotonic() < expires:
                 return
-            self._evict_oldest_of(origin)
+            self._forget(connection, origin)
+            connection.close()
 
-    def _evict_oldest_of(self, origin: object) -> None:
-        connections = self._by_origin[origin]
-        connection = connections.popleft()
-        self._forget(connection, origin, connections)
-        connection.close()
-
-    def _forget(self, connection: Connection, origin: object, rest: deque[Connection]) -> None:
-        del self._idle[connection]
-        if not rest:
-            del self._by_origin[origin]
+    def _forget(self, connection: Connection, origin: object) -> None:
+        if (connections := self._by_origin.get(origin)) is not None:
+            connections.pop(connection, None)
+            if not connections:
+                self._by_origin.pop(origin, None)
+        self._idle.pop(connection, None)
 
 
 def _or_infinite(limit: float | None) -> float:

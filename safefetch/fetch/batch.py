@@ -5,18 +5,18 @@ from __future__ import annotations
 import threading
 from collections import Counter, deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from math import inf
 from typing import Any, NamedTuple, cast
 
 import httpx
 
-from safefetch.errors import Blocked
-from safefetch.fetch.options import UrlLike
+from safefetch.errors import Blocked, Phase, Reason, failure
 from safefetch.fetch.request import read_url
 from safefetch.fetch.response import Response
-from safefetch.net.runtime import Runtime, Signal
+from safefetch.net.runtimes import Runtime, Signal
+from safefetch.net.workers import NoThread
+from safefetch.settings import UrlLike
 
 DEFAULT_CONCURRENCY = 20
 DEFAULT_PER_HOST = 6
@@ -36,9 +36,13 @@ class FetchResult(NamedTuple):
 class _Job:
     def __init__(self, url: UrlLike) -> None:
         self.url, self.host = url, ""
-        with suppress(Blocked):  # its fetch will say what is wrong with it
-            self.host = read_url(url).name
         self.outcome: Response | BaseException | None = None
+        try:
+            self.host = read_url(url).name
+        except Blocked:
+            pass  # its fetch will say what is wrong with it
+        except TypeError as error:  # such as an empty cell in a column of URLs
+            self.outcome = Blocked(f"Refused the URL: {error}.", Reason.INVALID_URL)
 
 
 class _Pulled:
@@ -146,11 +150,12 @@ class Batch:
         elif not self._running_by_host[job.host]:
             del self._running_by_host[job.host]
             self._held_by_host.pop(job.host, None)
-        if isinstance(job.outcome, Response):
-            return FetchResult(job.url, job.outcome, None)
-        if isinstance(job.outcome, httpx.RequestError):
-            return FetchResult(job.url, None, job.outcome)
-        raise job.outcome or RuntimeError("a fetch was cancelled from outside its batch")
+        outcome, job.outcome = job.outcome, None  # an error's traceback refers to its job
+        if isinstance(outcome, Response):
+            return FetchResult(job.url, outcome, None)
+        if isinstance(outcome, httpx.RequestError):
+            return FetchResult(job.url, None, outcome)
+        raise outcome or RuntimeError("a fetch was cancelled from outside its batch")
 
     def cancel(self) -> None:
         self._source.cancel()
@@ -171,11 +176,17 @@ class Batch:
 
     def _start(self, job: _Job, runtime: Runtime) -> None:
         self._running_by_host[job.host] += 1
-        self._cancellers[job] = runtime.spawn(partial(self._run, job, runtime))
+        try:
+            self._cancellers[job] = runtime.spawn(partial(self._run, job, runtime))
+        except NoThread as error:
+            message = f"Could not start the fetch: {error.strerror}."
+            job.outcome = failure(httpx.ConnectError, message, phase=Phase.POOL)
+            self._cancellers[job] = lambda: None
+            self._finished.append(job)
 
     async def _run(self, job: _Job, runtime: Runtime) -> None:
         try:
-            job.outcome = await self._fetch(job.url, runtime)
+            job.outcome = job.outcome or await self._fetch(job.url, runtime)
         except Exception as error:
             job.outcome = error
         finally:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 import httpx
 
-from safefetch.errors import failure
-from safefetch.rules.text import declared_encoding
+from safefetch.http1.text import TextDecoder, declared_encoding, decode_text
 
 if TYPE_CHECKING:
     _Response = httpx.Response
@@ -17,35 +16,68 @@ else:
 
 
 class WebCharsets(_Response):
-    _decoding_error: ClassVar[type[Exception]] = httpx.DecodingError
+    """Decodes as a browser does, unless the caller set `encoding` or `default_encoding`."""
+
+    _found_encoding: str | None = None
 
     @property
     def charset_encoding(self) -> str | None:
         return declared_encoding(self.headers.get("Content-Type"))
 
     @property
-    def text(self) -> str:
-        encoding = self.encoding
-        if not hasattr(self, "_text") and encoding and encoding == self.charset_encoding:
-            from w3lib.encoding import to_unicode
+    def encoding(self) -> str | None:
+        if self._is_callers_choice():
+            return super().encoding
+        if self._found_encoding is None and hasattr(self, "_content"):
+            self._found_encoding = decode_text(self.headers.get("Content-Type"), self._content)[0]
+        return self._found_encoding or self.charset_encoding or "utf-8"
 
-            self._text = to_unicode(self.content, encoding)
+    @encoding.setter
+    def encoding(self, value: str) -> None:
+        vars(self).pop("_text", None)
+        self._encoding = value
+
+    @property
+    def text(self) -> str:
+        if not hasattr(self, "_text") and not self._is_callers_choice():
+            content_type = self.headers.get("Content-Type")
+            self._found_encoding, self._text = decode_text(content_type, self.content)
         return super().text
 
-    # Python's incremental ISO-2022-JP decoder can fail even when told to replace bad input.
-
     def iter_text(self, chunk_size: int | None = None) -> Iterator[str]:
-        try:
+        if self._is_callers_choice():
             yield from super().iter_text(chunk_size)
-        except UnicodeError as error:
-            raise self._undecodable() from error
+            return
+        pieces = _TextPieces(self.headers.get("Content-Type"), chunk_size)
+        for data in self.iter_bytes():
+            yield from pieces.after(data)
+        yield from pieces.after(b"", final=True)
 
     async def aiter_text(self, chunk_size: int | None = None) -> AsyncIterator[str]:
-        try:
+        if self._is_callers_choice():
             async for text in super().aiter_text(chunk_size):
                 yield text
-        except UnicodeError as error:
-            raise self._undecodable() from error
+            return
+        pieces = _TextPieces(self.headers.get("Content-Type"), chunk_size)
+        async for data in self.aiter_bytes():
+            for text in pieces.after(data):
+                yield text
+        for text in pieces.after(b"", final=True):
+            yield text
 
-    def _undecodable(self) -> Exception:
-        return failure(self._decoding_error, f"The body is not valid {self.encoding}.")
+    def _is_callers_choice(self) -> bool:
+        return hasattr(self, "_encoding") or (
+            self.default_encoding != "utf-8" and self.charset_encoding is None
+        )
+
+
+class _TextPieces:
+    def __init__(self, content_type: str | None, size: int | None) -> None:
+        self._decoder, self._size, self._rest = TextDecoder(content_type), size, ""
+
+    def after(self, data: bytes, final: bool = False) -> list[str]:
+        text = self._rest + self._decoder.decode(data, final)
+        size = self._size or len(text) or 1
+        end = len(text) if final else len(text) - len(text) % size
+        self._rest = text[end:]
+        return [text[start : start + size] for start in range(0, end, size)]

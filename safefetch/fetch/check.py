@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Unpack
 
+from safefetch.decisions import report_allow, report_refusal
 from safefetch.errors import Blocked
-from safefetch.fetch.options import Settings, UrlLike, caps_from, check_names, route_from
 from safefetch.fetch.request import read_url
-from safefetch.net.runtime import BLOCKING, Runtime, current_async_runtime, run_blocking
+from safefetch.net.dial import Route, judge
+from safefetch.net.runtimes import BLOCKING, Runtime, current_async_runtime, run_blocking
 from safefetch.rules.budget import Budget, Caps
-from safefetch.rules.decision import report_allow, report_refusal
+from safefetch.settings import Settings, UrlLike, caps_from, check_names
 
 _DEFAULT_CAPS = Caps()
 
@@ -37,13 +38,12 @@ async def check_url_async(url: UrlLike, **settings: Unpack[Settings]) -> Target:
 
 async def _check(text: UrlLike, settings: Mapping[str, Any], runtime: Runtime) -> Target:
     check_names(settings, Settings)
-    route, caps = route_from(settings), caps_from(settings, _DEFAULT_CAPS)
+    route, caps = Route.from_settings(settings), caps_from(settings, _DEFAULT_CAPS)
     on_decision = settings.get("on_decision")
     try:
         url = read_url(text)
-        route.check(url)
         budget = Budget(caps, url)
-        judged = await route.locate(url, runtime, budget, budget.deadline)
+        judged = await judge(route, url, runtime, budget, budget.deadline)
     except Blocked as error:
         report_refusal(on_decision, error)
         raise

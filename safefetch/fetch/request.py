@@ -4,17 +4,54 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterable, Iterable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import httpx
 
-from safefetch.fetch.options import Plan, UrlLike, merged
+from safefetch.http1.decoding import decodable
+from safefetch.rules.budget import Caps
 from safefetch.rules.chain import Body, Request, with_basic_auth
-from safefetch.rules.decoding import decodable
+from safefetch.rules.content_types import parse_content_types
 from safefetch.rules.headers import RawHeaders, values_of
 from safefetch.rules.url import Url, parse_url
+from safefetch.settings import UrlLike, caps_from
 
-USER_AGENT = b"safefetch/0.1"
+USER_AGENT = b"safefetch/0.2"
+_BODY_OPTIONS = ("content", "json", "data", "files")
+
+
+class Plan(NamedTuple):
+    """How to fetch, apart from the URL and the body."""
+
+    caps: Caps = Caps()
+    send_credentials: bool = False
+    headers: RawHeaders = []  # noqa: RUF012 (never changed in place)
+    auth: httpx.Auth | None = None
+    follow_redirects: bool = True
+    content_types: frozenset[str] | None = None
+    truncate: bool = False
+
+    def overridden(self, options: Mapping[str, Any]) -> Self:
+        changes = {name: value for name, value in options.items() if name in self._fields}
+        if not changes and options.keys().isdisjoint(Caps._fields):
+            return self
+        changes["caps"] = caps_from(options, self.caps)
+        if changes.get("content_types") is not None:
+            changes["content_types"] = parse_content_types(changes["content_types"])
+        if isinstance(changes.get("auth"), tuple | list):
+            changes["auth"] = httpx.BasicAuth(*changes["auth"])
+        elif not isinstance(changes.get("auth"), httpx.Auth | None):
+            raise TypeError("auth must be (user, password) or an httpx.Auth")
+        if "headers" in changes:
+            given = httpx.Headers(changes["headers"], encoding="utf-8").raw
+            trimmed = [(name.strip(), value.strip()) for name, value in given]
+            changes["headers"] = merged(self.headers, trimmed)
+        return self._replace(**changes)
+
+
+def merged(defaults: RawHeaders, given: RawHeaders) -> RawHeaders:
+    replaced = {name.lower() for name, _ in given}
+    return [header for header in defaults if header[0].lower() not in replaced] + given
 
 
 @cache
@@ -34,11 +71,11 @@ def build_request(text: UrlLike, plan: Plan, options: Mapping[str, Any], is_asyn
         if values_of(plan.headers, b"range"):  # part of a compressed body cannot be decoded
             headers = merged(headers, [(b"Accept-Encoding", b"identity")])
         headers = merged(headers, plan.headers)
-    method = options.get("method", "GET").strip().upper()
+    content = {key: options[key] for key in _BODY_OPTIONS if options.get(key) is not None}
+    method = (options.get("method") or ("POST" if content else "GET")).strip().upper()
     if options.get("params"):
         url = _with_params(url, options["params"])
     body: Body = b""
-    content = {key: options[key] for key in ("content", "json", "data") if key in options}
     if content or method != "GET":
         headers, body = _encoded(method, headers, content, is_async)
     request = Request(method, url, headers, body)

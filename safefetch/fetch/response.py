@@ -12,9 +12,10 @@ import httpx
 
 from safefetch.client.exchange import Exchange
 from safefetch.fetch.charsets import WebCharsets
-from safefetch.net.runtime import run_blocking
-from safefetch.rules.chain import Request
-from safefetch.rules.text import decode_text
+from safefetch.net.runtimes import run_blocking
+from safefetch.rules.chain import Hop, Request
+from safefetch.rules.cookies import ChainJar
+from safefetch.rules.headers import held_back_hint
 
 _CONSUMED = httpx.ByteStream(b"")
 
@@ -84,23 +85,36 @@ class Response(WebCharsets, httpx.Response):
     stripped_headers: tuple[str, ...]
     """The lower-case names of the caller's headers that were held back, on any hop."""
 
+    _chain: tuple[Hop, ChainJar | None]
+    _headers: httpx.Headers | None = None
+    _truncated = False
+    # What httpx's constructor would set. Running it is a tenth of a small fetch.
+    _request = next_request = None
+    is_closed = is_stream_consumed = False
+    default_encoding, _num_bytes_downloaded = "utf-8", 0
+    stream: httpx.SyncByteStream | httpx.AsyncByteStream = _CONSUMED
+
     def __init__(self, exchange: Exchange, history: list[httpx.Response]) -> None:
-        super().__init__(
-            exchange.status,
-            headers=exchange.headers,
-            stream=_CONSUMED,
-            extensions=exchange.extensions,
-            history=history,
-        )
+        self.status_code, self.extensions = exchange.status, exchange.extensions
+        self.history = history.copy()
         self.address = exchange.extensions["address"]
         self.stripped_headers = exchange.hop.stripped
-        self._sent = exchange.hop.request
+        self._sent, self._head = exchange.hop.request, exchange.head
         self._exchange: Exchange | None = exchange
-        self._truncated = False
+
+    @property
+    def headers(self) -> httpx.Headers:
+        if self._headers is None:
+            self._headers = httpx.Headers(self._head.headers)
+        return self._headers
+
+    @headers.setter
+    def headers(self, value: httpx.Headers) -> None:
+        self._headers = value
 
     @property
     def truncated(self) -> bool:
-        """Whether `truncate=True` cut the body at `budget_bytes`."""
+        """Whether `truncate=True` let a part of the body stand for the whole."""
         return self._truncated if self._exchange is None else self._exchange.truncated
 
     @property
@@ -114,35 +128,17 @@ class Response(WebCharsets, httpx.Response):
     def request(self, value: httpx.Request) -> None:
         self._request = value
 
-    @property
-    def encoding(self) -> str | None:
-        if hasattr(self, "_encoding"):
-            return self._encoding
-        if hasattr(self, "_content"):
-            return decode_text(self.headers.get("Content-Type"), self._content)[0]
-        return self.charset_encoding or "utf-8"
-
-    @encoding.setter
-    def encoding(self, value: str) -> None:
-        vars(self).pop("_text", None)
-        self._encoding = value
-
-    @property
-    def text(self) -> str:
-        if not hasattr(self, "_text") and not hasattr(self, "_encoding"):
-            self._encoding, self._text = decode_text(self.headers.get("Content-Type"), self.content)
-        return super().text
-
     def raise_for_status(self) -> Response:
         """As in httpx, but the message shows the origin alone."""
         if self.is_success:
             return self
         phrase = httpx.codes.get_reason_phrase(self.status_code)
         message = f"{self._sent.url.shown} answered {self.status_code} {phrase}".strip() + "."
-        raise status_error(message, self)
+        raise status_error(message + held_back_hint(self.status_code, self.stripped_headers), self)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {"_request": self.request, "_exchange": None, "_truncated": self.truncated}
+        state: dict[str, Any] = {"_request": self.request, "_headers": self.headers}
+        state |= {"_exchange": None, "_head": None, "_chain": None, "_truncated": self.truncated}
         return {**super().__getstate__(), **state, "_sent": self._sent._replace(body=b"")}
 
 

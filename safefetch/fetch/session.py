@@ -1,8 +1,9 @@
-"""The redirect loop, written once for the blocking and the async interfaces."""
+"""Step 5: the redirect loop, written once for the blocking and the async interfaces."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Awaitable, Mapping
 from typing import Any
 
 import httpx
@@ -10,26 +11,40 @@ import httpx
 from safefetch.client.engine import Engine
 from safefetch.client.exchange import Exchange
 from safefetch.client.pool import Pool
+from safefetch.decisions import report_refusal
 from safefetch.errors import Blocked
 from safefetch.fetch.download import FilePath, Progress, replacing, save
-from safefetch.fetch.options import Plan, RequestOptions, UrlLike, check_names, route_from
-from safefetch.fetch.request import build_request
+from safefetch.fetch.request import Plan, build_request
 from safefetch.fetch.response import Response, as_httpx_request, settle
-from safefetch.net.runtime import Runtime
-from safefetch.rules.chain import first_hop, is_redirect, later_hop, redirected, with_cookies
+from safefetch.net.runtimes import Runtime
+from safefetch.rules.chain import (
+    REDIRECT_STATUSES,
+    Hop,
+    first_hop,
+    is_redirect,
+    later_hop,
+    redirected,
+    with_cookies,
+)
 from safefetch.rules.content_types import check_content_type
 from safefetch.rules.cookies import ChainJar
-from safefetch.rules.decision import report_refusal
-from safefetch.rules.headers import values_of
+from safefetch.rules.headers import RawHeaders, values_of
+from safefetch.settings import RequestOptions, UrlLike, check_names
 
 Options = Mapping[str, Any]
 _DEFAULT_PLAN = Plan()
 
 
 class Session:
+    """Settings and an engine. It keeps nothing from one fetch to the next but connections."""
+
     def __init__(self, pool: Pool, settings: Options) -> None:
-        self._plan = _DEFAULT_PLAN.overridden(settings) if settings else _DEFAULT_PLAN
-        self.engine = Engine(route_from(settings), pool, settings.get("on_decision"))
+        if settings.get("cert") and not isinstance(
+            settings.get("verify", True), bool | str | os.PathLike
+        ):
+            raise TypeError("cert= would stay in the context given as verify=; load it yourself")
+        self._plan = _DEFAULT_PLAN.overridden(settings)
+        self.engine = Engine(settings, pool)
 
     def plan_for(self, options: Options) -> Plan:
         if not options:
@@ -37,8 +52,11 @@ class Session:
         check_names(options, RequestOptions)
         return self._plan.overridden(options)
 
-    async def fetch(self, url: UrlLike, options: Options, runtime: Runtime) -> Response:
-        response, exchange = await self.open(url, options, runtime)
+    async def fetch(
+        self, url: UrlLike, options: Options, runtime: Runtime, after: Response | None = None
+    ) -> Response:
+        """With `after`, go on from that response as if it had been a 303 redirect to `url`."""
+        response, exchange = await self.open(url, options, runtime, after)
         try:
             return settle(response, await exchange.read_all())
         except httpx.RequestError as error:
@@ -66,31 +84,35 @@ class Session:
         return settle(response, None)
 
     async def open(
-        self, url: UrlLike, options: Options, runtime: Runtime
+        self, url: UrlLike, options: Options, runtime: Runtime, after: Response | None = None
     ) -> tuple[Response, Exchange]:
         """Follow the chain to its last response, and leave that one's body unread."""
         plan = self.plan_for(options)
-        credentials = plan.send_credentials
         history: list[httpx.Response] = []
         hop = exchange = jar = None
         try:
-            request = build_request(url, plan, options, runtime.is_async)
-            hop = first_hop(request, plan.caps, send_credentials=credentials)
+            if after is None:
+                request = build_request(url, plan, options, runtime.is_async)
+                hop = first_hop(request, plan.caps, send_credentials=plan.send_credentials)
+            else:
+                history, (hop, jar) = [*after.history, after], after._chain
+                headers = [(b"Location", str(url).encode(errors="replace")), *after.headers.raw]
+                hop, jar = _follow(hop, jar, 303, headers, plan)
             while True:
                 sent = hop if jar is None else with_cookies(hop, jar)
-                exchange = await self.engine.send(sent, runtime, truncate=plan.truncate)
-                status, headers = exchange.status, exchange.headers
-                if not (plan.follow_redirects and is_redirect(status, headers)):
+                if plan.auth is None or hop.has_left:
+                    exchange = await self._send(sent, plan, runtime)
+                else:
+                    exchange = await self._send_with_auth(plan.auth, sent, plan, runtime)
+                status = exchange.status
+                may_follow = plan.follow_redirects and status in REDIRECT_STATUSES
+                if not (may_follow and is_redirect(status, exchange.headers)):
                     break
                 await exchange.aclose()
                 history.append(settle(Response(exchange, history), b""))
-                if set_cookies := values_of(headers, b"set-cookie"):
-                    jar = jar or ChainJar()
-                    jar.store(hop.request.url, set_cookies)
-                request = redirected(hop.request, status, headers)
-                hop = later_hop(hop, request, send_credentials=credentials)
+                hop, jar = _follow(hop, jar, status, exchange.headers, plan)
             if plan.content_types is not None and status not in (204, 304):
-                check_content_type(plan.content_types, hop.request.url, status, headers)
+                check_content_type(plan.content_types, hop.request.url, status, exchange.headers)
         except httpx.RequestError as error:
             if exchange is not None:
                 await exchange.aclose()
@@ -98,4 +120,43 @@ class Session:
             if isinstance(error, Blocked):
                 report_refusal(self.engine.on_decision, error)
             raise
-        return Response(exchange, history), exchange
+        response = Response(exchange, history)
+        response._chain = hop, jar
+        return response, exchange
+
+    def _send(self, hop: Hop, plan: Plan, runtime: Runtime) -> Awaitable[Exchange]:
+        return self.engine.send(hop, runtime, truncate=plan.truncate)
+
+    async def _send_with_auth(
+        self, auth: httpx.Auth, hop: Hop, plan: Plan, runtime: Runtime
+    ) -> Exchange:
+        """Run an httpx auth flow. It may change the headers, and answer a challenge."""
+        request = as_httpx_request(hop.request)
+        url = request.url
+        flow: Any = (auth.async_auth_flow if runtime.is_async else auth.sync_auth_flow)(request)
+        request = await anext(flow) if runtime.is_async else next(flow)
+        while True:
+            if request.url != url:
+                raise TypeError("an auth= that changes the URL needs safefetch.Client")
+            signed = hop.request._replace(headers=request.headers.raw)
+            signed = first_hop(signed, plan.caps, send_credentials=True).request
+            exchange = await self._send(hop._replace(request=signed), plan, runtime)
+            if exchange.status != 401 or not isinstance(signed.body, bytes):
+                return exchange
+            challenge = httpx.Response(401, headers=exchange.headers, request=request)
+            try:
+                request = await flow.asend(challenge) if runtime.is_async else flow.send(challenge)
+            except (StopIteration, StopAsyncIteration):
+                return exchange
+            await exchange.aclose()
+            hop = later_hop(hop, hop.request, send_credentials=plan.send_credentials)
+
+
+def _follow(
+    hop: Hop, jar: ChainJar | None, status: int, headers: RawHeaders, plan: Plan
+) -> tuple[Hop, ChainJar | None]:
+    if set_cookies := values_of(headers, b"set-cookie"):
+        jar = jar or ChainJar()
+        jar.store(hop.request.url, set_cookies)
+    request = redirected(hop.request, status, headers)
+    return later_hop(hop, request, send_credentials=plan.send_credentials), jar

@@ -100,8 +100,6 @@ class ResponseParser(MessageParser):
         self.framing_left -= end
         version, status, reason, lines = parts.groups(b"")
         head = ResponseHead(version, int(status), reason, lines)
-        if head.status == 101:
-            raise BadMessage("it switches protocols, which nothing asked for")
         self._follows_interim = head.status < 200
         self._read_fields(head, method)
         self._keeps_alive = head.keeps_alive and not self._follows_interim

@@ -5,20 +5,19 @@ from __future__ import annotations
 import errno
 import os
 import socket
-from collections.abc import Iterable
+import sys
 from itertools import zip_longest
 from time import monotonic
-from typing import Any
 
-from safefetch.net.runtime import Runtime, TimeUp, is_ready
+from safefetch.net.runtimes import Runtime, TimeUp, is_ready
 from safefetch.rules.addresses import Address
 from safefetch.rules.verdicts import Judged
+from safefetch.settings import SocketOptions
 
 ATTEMPT_DELAY = 0.25  # RFC 8305
 MAX_ATTEMPTS = 16
+MAX_SOCKETS = 3  # at once, or names with many dead addresses would use up the descriptors
 _IN_PROGRESS = (0, errno.EINPROGRESS, errno.EWOULDBLOCK)
-
-SocketOptions = Iterable[tuple[Any, ...]]
 
 
 def in_dialling_order(addresses: Judged) -> list[Address]:
@@ -46,6 +45,9 @@ async def connect(
     try:
         while untried or attempts:
             if untried:
+                if len(attempts) == MAX_SOCKETS:  # the first stays, as the network may be slow
+                    del attempts[given_up := list(attempts)[1]]
+                    given_up.close()
                 address = untried.pop(0)
                 try:
                     attempts[_begin(address, port, local_address, socket_options)] = address
@@ -58,7 +60,7 @@ async def connect(
                 if not (code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)):
                     return sock, address
                 sock.close()
-                errors.append(OSError(code, os.strerror(code)))
+                errors.append(_socket_error(code))
         # "Connection refused" over IPv4 says more than "unreachable" over IPv6.
         raise min(errors, key=lambda error: error.errno == errno.ENETUNREACH)
     finally:
@@ -92,8 +94,16 @@ def _begin(
         if local_address is not None:
             sock.bind((local_address, 0))
         if (code := sock.connect_ex((address.text, port))) not in _IN_PROGRESS:
-            raise OSError(code, os.strerror(code))
+            raise _socket_error(code)
     except BaseException:
         sock.close()
         raise
     return sock
+
+
+def _socket_error(code: int) -> OSError:
+    if sys.platform == "win32":  # Winsock's codes mean nothing to strerror
+        from ctypes import FormatError
+
+        return OSError(code, FormatError(code))
+    return OSError(code, os.strerror(code))

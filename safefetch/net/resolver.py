@@ -19,7 +19,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from safefetch.net.runtime import NeedsEventLoop, Runtime, Signal, TimeUp
+from safefetch.net.runtimes import NeedsEventLoop, Runtime, Signal, TimeUp
 from safefetch.net.workers import NoThread, after_fork, is_from_signal_handler, start_or_run
 
 Answer = Iterable[str] | Awaitable[Iterable[str]]

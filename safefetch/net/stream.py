@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from time import monotonic
 
-from safefetch.net.runtime import Runtime, TimeUp, is_ready
+from safefetch.net.runtimes import Runtime, TimeUp, is_ready
 
 READ_SIZE = 64 * 1024
 BULK_READ_SIZE = 256 * 1024
@@ -33,6 +33,10 @@ class Stream(ABC):
     """Reads and writes raise OSError or `TimeUp`. Closing never waits, so nothing cancels it."""
 
     socket: socket.socket
+    address: str | None = None
+    """The judged address at the far end; None when an upstream proxy resolved the name."""
+    early_data = b""
+    """What the server had already sent when an upstream proxy's 200 arrived."""
 
     @abstractmethod
     async def borrow(self, until: float, size: int) -> memoryview:
@@ -53,10 +57,12 @@ class Stream(ABC):
 
 
 class SocketStream(Stream):
+    """One task or thread may read while another writes, and any may close it under them."""
+
     def __init__(self, sock: socket.socket, runtime: Runtime) -> None:
         self.socket = sock
         self._runtime = runtime
-        self._waiting_process: int | None = None
+        self._waiting_processes: list[int] = []
         self._is_closed = False
         self._just_wrote = False
         self._reads_since_wait = 0
@@ -80,25 +86,25 @@ class SocketStream(Stream):
 
     async def write(self, data: bytes, until: float) -> None:
         self._just_wrote = True
-        unsent = memoryview(data)
+        unsent: bytes | memoryview = data
         while True:
             try:
-                unsent = unsent[self.socket.send(unsent) :]
+                if (sent := self.socket.send(unsent)) == len(unsent):
+                    return
+                unsent = memoryview(unsent)[sent:]
             except BlockingIOError:
                 pass
-            else:
-                if not unsent:
-                    return
             if monotonic() >= until:
                 raise TimeUp
             await self._wait(True, until)
 
     def has_input(self) -> bool:
-        return self._is_closed or is_ready([self.socket], False)
+        return self._is_closed or is_ready((self.socket,), False)
 
     def close(self) -> None:
         self._is_closed = True
-        if self._waiting_process != os.getpid():  # a forked child inherits the mark, not the waiter
+        # A forked child inherits the list, but not the waiters.
+        if not self._waiting_processes or os.getpid() not in self._waiting_processes:
             self.socket.close()
             return
         # Closing under a waiter would free the descriptor for reuse. Wake it, and it closes.
@@ -106,13 +112,18 @@ class SocketStream(Stream):
             self.socket.shutdown(socket.SHUT_RDWR)
 
     async def _wait(self, writing: bool, until: float) -> None:
-        self._waiting_process, self._reads_since_wait = os.getpid(), 0
+        self._reads_since_wait = 0
+        self._waiting_processes.append(process := os.getpid())
         try:
-            if not self._is_closed:
-                await self._runtime.wait((self.socket,), writing, until)
-        finally:
-            self._waiting_process = None
             if self._is_closed:
-                self.socket.close()
+                pass
+            elif writing:
+                await self._runtime.wait((self.socket,), True, until)
+            else:
+                await self._runtime.wait_readable(self.socket, until)
+        finally:
+            self._waiting_processes.remove(process)
+            if self._is_closed:
+                self.close()
         if self._is_closed:
             raise OSError(errno.EBADF, "The connection was closed")

@@ -1,64 +1,91 @@
-"""TLS over any stream, a proxy's tunnel included."""
+"""TLS over any stream, a proxy's tunnel included, and what its failures mean."""
 
 from __future__ import annotations
 
 import ssl
+import threading
 from time import monotonic
 from typing import Any
 
-from safefetch.net.runtime import TimeUp
-from safefetch.net.stream import READ_SIZE, Stream, scratch
-from safefetch.net.trust import OwnContext
+from safefetch.net.runtimes import TimeUp
+from safefetch.net.stream import Stream, scratch
+from safefetch.net.trust import without_name_check
 
 _RECORD_SIZE = 16 * 1024
+_HEADER_SIZE = 5
+_NO_SHARED_PROTOCOL_ALERT = b"\0\2\2\x78"
+_UNKNOWN_ISSUER_CODES = (20, 21)
+_OLD_TLS_REASONS = {
+    "DH_KEY_TOO_SMALL", "SSLV3_ALERT_HANDSHAKE_FAILURE", "TLSV1_ALERT_INSUFFICIENT_SECURITY",
+    "TLSV1_ALERT_PROTOCOL_VERSION", "UNSAFE_LEGACY_RENEGOTIATION_DISABLED", "UNSUPPORTED_PROTOCOL",
+    "WRONG_SIGNATURE_TYPE",
+}  # fmt: skip
 
 
 class TlsStream(Stream):
-    def __init__(self, inner: Stream, context: ssl.SSLContext, name: str) -> None:
-        self._inner, self.socket = inner, inner.socket
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+    """One task or thread may read while another writes, as under HTTP/2."""
+
+    def __init__(self, inner: Stream, context: ssl.SSLContext, name: str | None) -> None:
+        self._inner, self.socket, self.address = inner, inner.socket, inner.address
+        self.incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._unchecked_name = None
         # Browsers let a wildcard cover my_blog.example.com, and OpenSSL does not.
-        if (
-            "_" in name.partition(".")[0]
-            and isinstance(context, OwnContext)
-            and context.check_hostname
-        ):
-            context, self._unchecked_name = context.without_name_check(), name
-        self.session = context.wrap_bio(self._incoming, self._outgoing, server_hostname=name)
-        self._has_ended = False
+        if name and "_" in name.partition(".")[0] and (twin := without_name_check(context)):
+            context, self._unchecked_name = twin, name
+        self.session = context.wrap_bio(self.incoming, self.outgoing, server_hostname=name)
+        self._lock = threading.RLock()  # OpenSSL runs without the GIL
+        self._has_ended = self._is_writing = False
+        # OpenSSL keeps part of a record to itself, so the records are followed here.
+        self._record_left, self._header = 0, b""
 
     async def handshake(self, until: float) -> None:
         """The last flight is left to go out with the first write, in one packet."""
+        received = b""
         while True:
             try:
                 self.session.do_handshake()
                 break
             except ssl.SSLWantReadError:
                 pass
-            if not await self._exchange(until, READ_SIZE):
-                raise ssl.SSLEOFError(
-                    ssl.SSL_ERROR_EOF, "the server closed the connection during the handshake"
-                )
+            except ssl.SSLError:
+                if received.endswith(_NO_SHARED_PROTOCOL_ALERT):  # Python has no name for it
+                    why = "the server does not speak HTTP/1.1; it may speak only HTTP/2"
+                    raise ssl.SSLError(ssl.SSL_ERROR_SSL, why) from None
+                raise
+            await self._flush(until)
+            if not (received := await self._inner.read(until)):
+                why = "the server closed the connection during the handshake"
+                raise ssl.SSLEOFError(ssl.SSL_ERROR_EOF, why)
+            self._take_in(received)
         if self._unchecked_name is not None:
             self._check_name(self._unchecked_name)
-        if self.session.selected_alpn_protocol() not in (None, "http/1.1"):
-            raise ssl.SSLError(
-                ssl.SSL_ERROR_SSL, "the TLS context offers a protocol other than HTTP/1.1"
-            )
 
     async def borrow(self, until: float, size: int) -> memoryview:
-        while not (data := self._decrypt()) and not self._has_ended:
-            # Many servers close without close_notify. HTTP's own framing notices a cut.
-            self._has_ended = not await self._exchange(until, size)
-        return data
+        while True:
+            if self.incoming.pending and not self._has_ended and (data := self._decrypt()):
+                return data
+            if self._has_ended:
+                return scratch.buffer[:0]
+            if self.outgoing.pending or monotonic() >= until:
+                await self._flush(until)
+            if received := await self._inner.borrow(until, size):
+                self._take_in(received)
+            elif self._record_left or self._header:
+                why = "the connection was cut in the middle of a TLS record"
+                raise ssl.SSLEOFError(ssl.SSL_ERROR_EOF, why)
+            else:  # many servers close without close_notify, and browsers accept that
+                self._has_ended = True
 
     async def write(self, data: bytes, until: float) -> None:
-        self.session.write(data)
-        await self._inner.write(self._outgoing.read(), until)
+        with self._lock:
+            self._is_writing = True
+            self.session.write(data)
+            records = self.outgoing.read()
+        await self._inner.write(records, until)
+        self._is_writing = False
 
     def has_input(self) -> bool:
-        return self._has_ended or self._inner.has_input()
+        return bool(self._has_ended or self._record_left or self._header or self._inner.has_input())
 
     def close(self) -> None:
         self._inner.close()
@@ -72,25 +99,56 @@ class TlsStream(Stream):
             why = f"the certificate is not valid for '{name}'"
             raise ssl.SSLCertVerificationError(ssl.SSL_ERROR_SSL, why)
 
+    def _take_in(self, data: bytes | memoryview) -> None:
+        self.incoming.write(data)
+        at, size = self._record_left, len(data)
+        while at < size:
+            wanted = _HEADER_SIZE - len(self._header)
+            header = self._header + data[at : at + wanted]
+            if len(header) < _HEADER_SIZE:
+                self._header, at = header, size
+            else:
+                self._header, at = b"", at + wanted + (header[3] << 8 | header[4])
+        self._record_left = at - size
+
     def _decrypt(self) -> memoryview:
         """Every whole record that has arrived, so that nothing readable stays hidden here."""
-        buffer, filled, incoming = scratch.buffer, 0, self._incoming
+        buffer, filled, incoming = scratch.buffer, 0, self.incoming
         read: Any = self.session.read  # with a buffer it returns a count, which typeshed omits
         try:
-            while incoming.pending:
-                if not (size := read(_RECORD_SIZE, buffer[filled:])):
-                    self._has_ended = True
-                    break
-                filled += size
+            with self._lock:
+                while incoming.pending:
+                    if not (size := read(_RECORD_SIZE, buffer[filled:])):
+                        self._has_ended = True
+                        break
+                    filled += size
         except ssl.SSLWantReadError:
             pass
         return buffer[:filled]
 
-    async def _exchange(self, until: float, size: int) -> bool:
-        """Send what TLS has to send and take in more. False at the end of the stream."""
-        # A flood of records with no data in them would otherwise never meet a wait.
-        if monotonic() >= until:
+    async def _flush(self, until: float) -> None:
+        """Send what TLS itself has to say, unless a write is under way."""
+        if monotonic() >= until:  # a flood of records with no data in them never meets a wait
             raise TimeUp
-        if self._outgoing.pending:
-            await self._inner.write(self._outgoing.read(), until)
-        return self._incoming.write(await self._inner.borrow(until, size)) > 0
+        with self._lock:
+            records = b"" if self._is_writing else self.outgoing.read()
+        if records:
+            await self._inner.write(records, until)
+
+
+def handshake_hint(error: OSError) -> str:
+    """The likely cause of a failed handshake, where OpenSSL's own words do not give it."""
+    reason = getattr(error, "reason", None)
+    if getattr(error, "verify_code", None) in _UNKNOWN_ISSUER_CODES:
+        return (
+            " Either the server leaves out an intermediate certificate, which browsers fetch for "
+            "themselves, or its authority is a private one. Add that certificate with verify=."
+        )
+    if reason in _OLD_TLS_REASONS:
+        return (
+            " The server may have only old ciphers or an old TLS version, or want a client "
+            "certificate. To allow old ones, pass verify= an ssl.SSLContext that enables them."
+        )
+    if reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return " The server does not seem to speak TLS on this port; try http://."
+    return ""

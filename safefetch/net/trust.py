@@ -1,41 +1,51 @@
-"""TLS contexts, each built once."""
+"""TLS contexts, each built once.
+
+`ssl.SSLContext` is neither subclassed nor tested for here, since gevent replaces it, and may do so
+after this is imported.
+"""
 
 from __future__ import annotations
 
 import os
 import ssl
 from functools import lru_cache
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-Verify = ssl.SSLContext | bool | str | os.PathLike[str]
-Certificate = str | tuple[str, str] | tuple[str, str, str]
+from safefetch.settings import Certificate, Verify
 
 
-class OwnContext(ssl.SSLContext):
-    """One that we built, and so can build again."""
+class _Recipe(NamedTuple):
+    store: str | None  # None to verify nothing
+    cert: tuple[Any, ...] = ()
+    cert_times: tuple[int, ...] = ()  # so that a renewed certificate is loaded
+    checks_name: bool = True
 
-    recipe: tuple[str | None, Certificate | None]
-    _twin: ssl.SSLContext | None = None
 
-    def without_name_check(self) -> ssl.SSLContext:
-        """Verifies the chain alone. Whoever uses it must check the name."""
-        if self._twin is None:
-            twin = _new_context(*self.recipe)
-            twin.check_hostname = False
-            self._twin = twin
-        return self._twin
+_recipes: WeakKeyDictionary[ssl.SSLContext, _Recipe] = WeakKeyDictionary()
 
 
 def context_for(verify: Verify, cert: Certificate | None = None) -> ssl.SSLContext:
-    if isinstance(verify, ssl.SSLContext):
-        return _with_certificate(verify, cert)
-    store = _trust_store(verify)
-    return _new_context(store, cert) if cert else _shared_context(store, None)
+    """The context for the `verify` and `cert` settings."""
+    files = () if not cert else tuple(cert) if isinstance(cert, tuple | list) else (cert,)
+    if isinstance(verify, bool | str | os.PathLike):
+        times = tuple([os.stat(file).st_mtime_ns for file in files[:2] if file])
+        return _build(_Recipe(_trust_store(verify), files, times))
+    if files:
+        verify.load_cert_chain(*files)
+    return verify
 
 
-def _with_certificate(context: ssl.SSLContext, cert: Certificate | None) -> ssl.SSLContext:
-    if cert:
-        context.load_cert_chain(*((cert,) if isinstance(cert, str) else cert))
-    return context
+def without_certificate(context: ssl.SSLContext) -> ssl.SSLContext:
+    """The same trust, for another origin. A caller's own context is used as it is."""
+    recipe = _recipes.get(context)
+    return _build(_Recipe(recipe.store)) if recipe and recipe.cert else context
+
+
+def without_name_check(context: ssl.SSLContext) -> ssl.SSLContext | None:
+    """One that verifies the chain alone, if we built this one and it checks names."""
+    recipe = _recipes.get(context)
+    return _build(recipe._replace(checks_name=False)) if recipe and recipe.store else None
 
 
 def _trust_store(verify: bool | str | os.PathLike[str]) -> str | None:
@@ -53,13 +63,13 @@ def _certifi() -> str:
     return certifi.where()
 
 
-def _new_context(store: str | None, cert: Certificate | None) -> ssl.SSLContext:
+@lru_cache(maxsize=32)
+def _build(recipe: _Recipe) -> ssl.SSLContext:
     # Not create_default_context, which writes session keys to $SSLKEYLOGFILE.
-    context = OwnContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.recipe = (store, cert)
+    context, store = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), recipe.store
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.check_hostname = recipe.checks_name and store is not None
     if store is None:
-        context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
     elif os.path.isfile(store):
         context.load_verify_locations(cafile=store)
@@ -68,7 +78,7 @@ def _new_context(store: str | None, cert: Certificate | None) -> ssl.SSLContext:
             context.load_verify_locations(capath=directory)
     else:
         raise ValueError(f"no trust store at {store!r}: see verify=, SSL_CERT_FILE, SSL_CERT_DIR")
-    return _with_certificate(context, cert)
-
-
-_shared_context = lru_cache(maxsize=8)(_new_context)
+    if recipe.cert:
+        context.load_cert_chain(*recipe.cert)
+    _recipes[context] = recipe
+    return context

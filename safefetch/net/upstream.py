@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import os
 import ssl
-from collections.abc import Callable
+from contextlib import suppress
+from ipaddress import ip_address, ip_network
 from typing import NamedTuple
+from urllib.request import getproxies_environment
 
 import httpx
 
-from safefetch.errors import PASSING_STATUSES, Blocked, failure
+from safefetch.errors import PASSING_STATUSES, Blocked, Phase, failure
+from safefetch.http1.framing import BadMessage
+from safefetch.http1.responses import ResponseHead, ResponseParser
+from safefetch.http1.writing import RequestWriter
 from safefetch.net.stream import Stream
 from safefetch.rules.chain import basic_credentials
 from safefetch.rules.headers import RawHeaders
 from safefetch.rules.proxy_status import TOKEN_HEADER, ProxyStatus
 from safefetch.rules.text import printable
 from safefetch.rules.url import Url, parse_url
-
-ProxySetting = str | httpx.URL | httpx.Proxy
+from safefetch.settings import ProxySetting
 
 _PROXY_VARIABLES = ("HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY")
 _OTHER_MODE = (
@@ -26,26 +30,57 @@ _OTHER_MODE = (
 
 
 class Upstream(NamedTuple):
+    """One proxy."""
+
     url: Url
     headers: tuple[tuple[bytes, bytes], ...]  # its credentials among them
     resolves: bool
     ssl_context: ssl.SSLContext | None
-    # For tunnels whose server may speak first. Without it, bytes behind the 200 are an error.
-    on_early_data: Callable[[Stream, bytes], None] | None = None
 
     def __repr__(self) -> str:
         return f"Upstream({self.url.origin})"
 
 
-def parse_upstream(proxy: ProxySetting | None, resolves: bool) -> Upstream | None:
-    if proxy is None:
+class Upstreams(NamedTuple):
+    """The `proxy` setting: a proxy for each scheme, and the hosts that go without."""
+
+    http: Upstream | None
+    https: Upstream | None
+    no_proxy: str = ""
+
+    def choose(self, url: Url) -> Upstream | None:
+        if self.no_proxy and _is_exempt(url, self.no_proxy):
+            return None
+        return self.http if url.scheme == "http" else self.https
+
+
+def parse_upstreams(proxy: ProxySetting | None, resolves: bool) -> Upstreams | None:
+    """Raises ValueError, which never repeats the URL, since it may hold a password."""
+    if isinstance(proxy, str):
+        proxy = proxy.strip()
+    if not proxy:
         if resolves:
             raise ValueError("proxy_resolves=True needs proxy=")
         return None
+    if not isinstance(proxy, str) or proxy.lower() != "env":
+        upstream = _parse(proxy, resolves, "proxy")
+        return Upstreams(upstream, upstream)
+    variables = {name: value.strip() for name, value in getproxies_environment().items()}
+
+    def for_scheme(scheme: str) -> Upstream | None:
+        name = scheme if variables.get(scheme) else "all"
+        if not (text := variables.get(name)):
+            return None
+        return _parse(text if "://" in text else f"http://{text}", resolves, f"{name}_proxy")
+
+    return Upstreams(for_scheme("http"), for_scheme("https"), variables.get("no", "").lower())
+
+
+def _parse(proxy: ProxySetting, resolves: bool, setting: str) -> Upstream:
     try:
         url = parse_url(str(getattr(proxy, "url", proxy)))
     except Blocked:
-        raise ValueError("proxy must be an http:// or https:// URL") from None
+        raise ValueError(f"{setting} must be an http:// or https:// URL") from None
     # By attribute, so that httpx2's Proxy serves as well as httpx's.
     headers = list(getattr(proxy, "headers", httpx.Headers()).raw)
     userinfo = url.userinfo
@@ -57,41 +92,46 @@ def parse_upstream(proxy: ProxySetting | None, resolves: bool) -> Upstream | Non
     return Upstream(url._replace(userinfo=""), tuple(headers), resolves, context)
 
 
+def _is_exempt(url: Url, no_proxy: str) -> bool:
+    """As curl reads NO_PROXY: a name covers those under it, and a network its literal addresses."""
+    for entry in no_proxy.replace(",", " ").split():
+        host = entry.removesuffix(f":{url.port}").strip("[]").lstrip("*").strip(".")
+        if entry == "*" or url.name == host or (not url.address and url.name.endswith(f".{host}")):
+            return True
+        with suppress(ValueError):
+            if url.address and ip_address(url.address.text) in ip_network(host, strict=False):
+                return True
+    return False
+
+
 def unused_proxy_hint() -> str:
     for name in _PROXY_VARIABLES:
         if os.environ.get(name) or os.environ.get(name.lower()):
-            return f" {name} is set, but safefetch never uses it: pass proxy= to go through it."
+            return f' {name} is set, but is used only if you pass proxy="env".'
     return ""
 
 
 async def request_tunnel(
     stream: Stream, upstream: Upstream, host: str, port: int, until: float
-) -> tuple[int, RawHeaders]:
-    """Send CONNECT, and return the status and headers of the proxy's reply."""
-    import h11
-
-    from safefetch.rules.framing import Framing, TooMuchFraming
-
-    authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    parser = h11.Connection(h11.CLIENT)
-    headers = [(b"Host", authority.encode()), *upstream.headers]
-    request = h11.Request(method="CONNECT", target=authority, headers=headers)
-    await stream.write(parser.send(request), until)
-    framing = Framing()
+) -> ResponseHead:
+    """Send CONNECT and read the reply. Bytes behind it become the stream's `early_data`."""
+    authority = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}").encode()
     try:
-        while not isinstance(event := parser.next_event(), h11.Response):
-            if event is h11.NEED_DATA:
+        request = RequestWriter(b"CONNECT", authority, [(b"Host", authority), *upstream.headers])
+    except BadMessage as error:
+        raise failure(httpx.LocalProtocolError, f"Bad request to the proxy: {error}.") from None
+    await stream.write(request.head, until)
+    parser = ResponseParser()
+    try:
+        while (head := parser.next_response(b"CONNECT")) is None or head.status < 200:
+            if head is None:
                 if not (data := await stream.read(until)):
                     raise ConnectionError("it gave no reply to CONNECT")
-                framing.feed(data)
-                parser.receive_data(data)
-    except (h11.ProtocolError, TooMuchFraming):
+                parser.buffer += data
+    except BadMessage:
         raise ConnectionError("its reply to CONNECT is not HTTP") from None
-    if event.status_code < 300 and (early := parser.trailing_data[0]):
-        if upstream.on_early_data is None:
-            raise ConnectionError("data came through the tunnel before any was sent")
-        upstream.on_early_data(stream, early)
-    return event.status_code, event.headers.raw_items()
+    stream.early_data = parser.buffer
+    return head
 
 
 def forwarding_headers(upstream: Upstream, token: str) -> RawHeaders:
@@ -133,4 +173,5 @@ def proxy_error(
         )
     elif proxy_status is not None:
         message += f" Its error was {printable(proxy_status.error, limit=40)}."
-    return failure(httpx.ProxyError, message, permanent=status not in PASSING_STATUSES)
+    permanent = status not in PASSING_STATUSES
+    return failure(httpx.ProxyError, message, phase=Phase.CONNECT, permanent=permanent)

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from safefetch.errors import PolicyError
-from safefetch.net.route import DEFAULT_POLICY
-from safefetch.net.upstream import ProxySetting, parse_upstream
+from safefetch.net.dial import DEFAULT_POLICY
+from safefetch.net.upstream import parse_upstreams
 from safefetch.rules.addresses import LOOPBACK, parse_address
 from safefetch.rules.policy import Policy
+from safefetch.settings import ProxySetting
 
 _CLIENT_NAME = re.compile(r"[A-Za-z0-9._-]{1,64}")
 
@@ -47,7 +48,7 @@ class Access:
         if len({client.name for client in self.clients}) < len(self.clients):
             raise PolicyError("two clients have the same name")
         try:
-            parse_upstream(self.proxy, self.proxy_resolves)
+            parse_upstreams(self.proxy, self.proxy_resolves)
         except ValueError as error:
             raise PolicyError(str(error)) from None
 

@@ -8,6 +8,7 @@ from time import monotonic
 
 import httpx
 
+from safefetch.decisions import logger
 from safefetch.errors import Blocked, BudgetExceeded, Reason
 from safefetch.proxy import replies
 from safefetch.proxy.channel import Channel
@@ -18,7 +19,6 @@ from safefetch.proxy.parsing import RequestParser, ResponseParser
 from safefetch.proxy.poller import READ
 from safefetch.proxy.replies import Fault
 from safefetch.proxy.tunnel import Tunnel
-from safefetch.rules.decision import logger
 from safefetch.rules.forwarding import BadMessage, Request, plain_destination, tunnel_destination
 from safefetch.rules.url import Url
 

@@ -27,8 +27,7 @@ class Exchange(Relay):
         if self.url.scheme != "http":
             raise BadMessage("an https URL needs a CONNECT tunnel")
         self._path = path
-        if self.gate.route.upstream is not None:
-            self.is_whole = self.gate.route.forwards(self.url)
+        self.is_whole = self.gate.route.forwarder_for(self.url) is not None
         self._may_retry = idle is not None and not idle.is_closed
         if idle is None or idle.is_closed:
             self.dial()
@@ -121,7 +120,7 @@ class Exchange(Relay):
         if request.method == b"OPTIONS" and target == b"/" and request.target.count(b"/") == 2:
             target = b"" if self.is_whole else b"*"
         if self.is_whole:
-            upstream = self._first_gate.route.upstream
+            upstream = self._first_gate.route.forwarder_for(self.url)
             assert upstream is not None
             self._token = secrets.token_hex(16)
             target = self.url.origin.encode() + target

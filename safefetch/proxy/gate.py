@@ -6,21 +6,16 @@ import binascii
 from dataclasses import replace
 from hashlib import sha256
 from hmac import compare_digest
-from time import monotonic
-from weakref import WeakKeyDictionary
 
 from safefetch.errors import Blocked
-from safefetch.net.on_asyncio import RUNTIME
+from safefetch.net.dial import Route
 from safefetch.net.own_addresses import is_own
 from safefetch.net.resolver import Resolver
-from safefetch.net.route import Route
-from safefetch.net.stream import Stream
 from safefetch.proxy.access import Access, Client
-from safefetch.rules.budget import Budget
 from safefetch.rules.client_hello import NOT_TLS, Hello
 from safefetch.rules.tunnels import check_hello, inspects_tunnels
 from safefetch.rules.url import Url
-from safefetch.rules.verdicts import Judged, check_addresses, check_host_rules
+from safefetch.rules.verdicts import check_addresses, check_host_rules
 
 DNS_CACHE_SECONDS = 5.0
 DNS_CACHE_NAMES = 1024
@@ -39,14 +34,7 @@ class Gate:
         self.route = Route(
             enforced, resolver, proxy=access.proxy, proxy_resolves=access.proxy_resolves
         )
-        # What a server had already sent when an upstream proxy's 200 arrived.
-        self.early_data: WeakKeyDictionary[Stream, bytes] = WeakKeyDictionary()
-        if upstream := self.route.upstream:
-            self.route.upstream = upstream._replace(on_early_data=self.early_data.__setitem__)
         self.inspects_tunnels = inspects_tunnels(policy)
-        # A caller's own resolver is asked every time: it knows best what may be kept.
-        self._keeps_answers = resolver is None
-        self._answers: dict[Url, tuple[float, list[str]]] = {}
         # The verdict on a name depends on nothing but the policy, and a gate never changes that.
         self._passed: set[Url] = set()
 
@@ -87,26 +75,6 @@ class Gate:
         self.route.check(url)
         if known := [address for address in addresses if address is not None]:
             check_addresses(self.route.policy, url, known, is_own)
-
-    def known_addresses(self, url: Url) -> Judged | None:
-        """The addresses of a URL that has passed `check`, judged afresh, if no lookup is due."""
-        kept = self._answers.get(url)
-        if kept is None or monotonic() >= kept[0]:
-            return None
-        return check_addresses(self.route.policy, url, kept[1], is_own)
-
-    async def locate(self, url: Url, budget: Budget, until: float) -> Judged:
-        addresses = await self.route.locate(url, RUNTIME, budget, until)
-        if self._keeps_answers and addresses:
-            self.forget(url)
-            if len(self._answers) >= DNS_CACHE_NAMES:
-                del self._answers[next(iter(self._answers))]
-            texts = [address.text for address in addresses]
-            self._answers[url] = (monotonic() + DNS_CACHE_SECONDS, texts)
-        return addresses
-
-    def forget(self, url: Url) -> None:
-        self._answers.pop(url, None)
 
 
 class Gates:

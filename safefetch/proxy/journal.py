@@ -6,9 +6,9 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable
 
+from safefetch.decisions import Decision, OnDecision, report, report_allow, report_refusal
 from safefetch.errors import Blocked
 from safefetch.proxy.replies import Fault
-from safefetch.rules.decision import Decision, OnDecision, report, report_allow, report_refusal
 from safefetch.rules.url import Url
 
 FIELDS = ("decision", "reason", "client", "peer", "method", "host", "port", "address", "message")

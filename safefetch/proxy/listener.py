@@ -6,10 +6,10 @@ import asyncio
 import errno
 import socket
 
+from safefetch.decisions import logger
 from safefetch.proxy.connection import Connection
 from safefetch.proxy.hub import Hub
 from safefetch.proxy.poller import READ, notify
-from safefetch.rules.decision import logger
 
 BACKLOG = 4096
 _ACCEPTS_PER_TURN = 16  # the rest wait, so that other workers get their share

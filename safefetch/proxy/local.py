@@ -9,13 +9,13 @@ from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
+from safefetch.decisions import OnDecision
 from safefetch.net.resolver import Resolver
-from safefetch.net.upstream import ProxySetting
 from safefetch.proxy.access import Access
 from safefetch.proxy.limits import Limits
 from safefetch.proxy.server import Proxy
-from safefetch.rules.decision import OnDecision
 from safefetch.rules.policy import Policy
+from safefetch.settings import ProxySetting
 
 T = TypeVar("T")
 

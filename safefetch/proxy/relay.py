@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from safefetch.net.on_asyncio import RUNTIME
+from safefetch.net.dial import dial
+from safefetch.net.runtimes.on_asyncio import RUNTIME
 from safefetch.proxy.gate import Gate
 from safefetch.proxy.origin import Origin
 from safefetch.rules.budget import Budget, Caps
 from safefetch.rules.forwarding import Request
 from safefetch.rules.url import Url
-from safefetch.rules.verdicts import Judged
 
 if TYPE_CHECKING:
     from safefetch.proxy.connection import Connection
@@ -62,34 +62,15 @@ class Relay(ABC):
             self._stop_dialling()
 
     def dial(self) -> None:
-        addresses = self._first_gate.known_addresses(self.url)
-        dialling = self._open(addresses)
-        if addresses is None or self._first_gate.route.upstream is not None:
-            self._stop_dialling = self.connection.hub.spawn(dialling).cancel
-        else:
-            self._step(dialling)
+        self._stop_dialling = self.connection.hub.spawn(self._open()).cancel
 
-    def _step(self, dialling: Coroutine[Any, Any, None]) -> None:
-        """A direct connect waits on plain futures only, so it can do without a task."""
-        if self.connection.relay is self:
-            waiting = next(dialling.__await__(), None)
-            if waiting is not None:
-                self._stop_dialling = dialling.close
-                waiting.add_done_callback(lambda _: self._step(dialling))
-
-    async def _open(self, addresses: Judged | None) -> None:
+    async def _open(self) -> None:
         connection, gate, url = self.connection, self._first_gate, self.url
         budget = Budget(_NO_DEADLINE, url)
         until = budget.started + connection.hub.limits.connect_seconds
         try:
-            if self.is_whole:
-                stream, address = await gate.route.open_to_proxy(RUNTIME, budget, until), None
-            else:
-                if addresses is None:
-                    addresses = await gate.locate(url, budget, until)
-                    if self.gate is not gate:  # the policy was reloaded meanwhile
-                        self.gate.check_again(url, *(each.text for each in addresses))
-                stream, address = await gate.route.open(url, addresses, RUNTIME, budget, until)
+            stream = await dial(gate.route, url, RUNTIME, budget, until, whole=self.is_whole)
+            address = stream.address
             self._stop_dialling = None
             if connection.relay is not self:  # a resolver swallowed the cancellation
                 stream.close()
@@ -99,11 +80,10 @@ class Relay(ABC):
                 self.gate.check_again(url, address)
             origin.set_reading(True)
             self._use(origin)
-            if gate.route.upstream is not None and stream in gate.early_data:
-                origin.on_data(gate.early_data.pop(stream))
+            if stream.early_data:
+                origin.on_data(stream.early_data)
         except Exception as error:
             self._stop_dialling = None
-            gate.forget(url)  # the host may have moved
             connection.fail_with(error)
 
     def _use(self, origin: Origin) -> None:

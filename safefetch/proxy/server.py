@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
+from safefetch.decisions import OnDecision
 from safefetch.net.resolver import Resolver
 from safefetch.proxy.access import Access
 from safefetch.proxy.gate import Gates
@@ -15,7 +16,6 @@ from safefetch.proxy.hub import Hub
 from safefetch.proxy.journal import Entry, Journal
 from safefetch.proxy.limits import Limits
 from safefetch.proxy.listener import Listener
-from safefetch.rules.decision import OnDecision
 from safefetch.rules.policy import Policy
 
 

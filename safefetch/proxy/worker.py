@@ -13,12 +13,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from safefetch.decisions import logger
 from safefetch.errors import needs_extra
 from safefetch.proxy.config import Config
 from safefetch.proxy.json_log import JsonLog
 from safefetch.proxy.limits import Limits
 from safefetch.proxy.server import Proxy
-from safefetch.rules.decision import logger
 
 _SPARE_DESCRIPTORS = 128
 

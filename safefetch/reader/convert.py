@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from safefetch.http1.text import decode_text
 from safefetch.reader.characters import without_unseen
 from safefetch.reader.document import Unreadable
 from safefetch.reader.findings import Findings
 from safefetch.reader.formats import format_of, media_type_of
 from safefetch.reader.html import from_xhtml, html_to_text
 from safefetch.reader.images import without_images
-from safefetch.rules.text import decode_text
 
 # Links made absolute and spanned cells can make far more Markdown than there was HTML.
 _MIN_TEXT_LIMIT = 10_000_000

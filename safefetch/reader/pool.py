@@ -19,7 +19,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from safefetch.net.runtime import Runtime, Signal
+from safefetch.net.runtimes import Runtime, Signal
 from safefetch.net.workers import after_fork, start_on_thread
 
 MAX_WORKERS = min(max(os.cpu_count() or 1, 4), 8)

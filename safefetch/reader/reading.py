@@ -8,13 +8,14 @@ from typing import Any, Unpack
 import httpx
 
 from safefetch.client.pool import Pool
-from safefetch.fetch.options import FetchOptions, UrlLike, check_names
+from safefetch.decisions import report_refusal
+from safefetch.errors import Phase
 from safefetch.fetch.session import Session
-from safefetch.net.runtime import BLOCKING, Runtime, TimeUp, current_async_runtime, run_blocking
+from safefetch.net.runtimes import BLOCKING, Runtime, TimeUp, current_async_runtime, run_blocking
 from safefetch.reader.document import Document, Unreadable
 from safefetch.reader.formats import format_of, media_type_of
 from safefetch.reader.pool import WORKERS
-from safefetch.rules.decision import report_refusal
+from safefetch.settings import FetchOptions, UrlLike, check_names
 
 BUDGET_MEMORY = 1_000_000_000
 
@@ -100,7 +101,7 @@ async def _read(
         try:
             reply = await WORKERS.convert(runtime, job, body, budget.deadline)
         except TimeUp:
-            refusal = budget.out_of_time(" The time ran out while converting it to text.")
+            refusal = budget.past_deadline(Phase.CONVERT)
             report_refusal(session.engine.on_decision, refusal)
             raise refusal from None
     except httpx.RequestError as error:

@@ -6,11 +6,23 @@ from math import inf
 from time import monotonic
 from typing import NamedTuple
 
-from safefetch.errors import Blocked, BudgetExceeded, DeadlineExceeded, Reason
+import httpx
+
+from safefetch.errors import Blocked, BudgetExceeded, DeadlineExceeded, Phase, Reason, failure
 from safefetch.rules.url import Url
 
 # What one response may spend on headers, 1xx replies, chunk extensions and trailers.
 MAX_FRAMING_BYTES = 256 * 1024
+
+_TIMEOUTS: dict[Phase, tuple[type[httpx.TimeoutException], str]] = {
+    Phase.POOL: (httpx.PoolTimeout, "waiting for a free connection to"),
+    Phase.LOOKUP: (httpx.ConnectTimeout, "looking up"),
+    Phase.CONNECT: (httpx.ConnectTimeout, "connecting to"),
+    Phase.TLS: (httpx.ConnectTimeout, "in the TLS handshake with"),
+    Phase.SEND: (httpx.WriteTimeout, "sending to"),
+    Phase.RECEIVE: (httpx.ReadTimeout, "receiving from"),
+    Phase.CONVERT: (httpx.ReadTimeout, "converting the page from"),
+}
 
 
 class Caps(NamedTuple):
@@ -56,16 +68,26 @@ class Budget:
         self.received = Meter(caps.budget_bytes)
         self.decoded = Meter(caps.budget_bytes)
 
-    def until(self, timeout: float | None = None) -> float:
+    def until(self, phase: Phase, timeout: float | None = None) -> float:
         """When a step with its own `timeout` must end. Raises if the deadline has passed."""
         now = monotonic()
         if now >= self.deadline:
-            raise self.out_of_time()
+            raise self.past_deadline(phase)
         return self.deadline if timeout is None else min(self.deadline, now + timeout)
 
-    def out_of_time(self, hint: str = "") -> Blocked:
-        why = f"it took longer than budget_seconds={self.caps.budget_seconds:g}.{hint}"
-        return self.url.refusal(Reason.DEADLINE, why, kind=DeadlineExceeded)
+    def out_of_time(self, phase: Phase, until: float, hint: str = "") -> httpx.TransportError:
+        """The error for a wait that reached `until`: the deadline's, or else the step's own."""
+        kind, doing = _TIMEOUTS[phase]
+        if until < self.deadline:
+            return failure(kind, f"Timed out {doing} {self.url.shown}.{hint}", phase=phase)
+        return self.past_deadline(phase, hint)
+
+    def past_deadline(self, phase: Phase, hint: str = "") -> Blocked:
+        error = self.url.refusal(Reason.DEADLINE, "", kind=DeadlineExceeded)
+        why = f"it took longer than budget_seconds={self.caps.budget_seconds:g}."
+        error.args = (f"Timed out {_TIMEOUTS[phase][1]} {self.url.shown}: {why}{hint}",)
+        error.phase = phase
+        return error
 
     def out_of_bytes(self) -> Blocked:
         why = f"the body is larger than budget_bytes={self.caps.budget_bytes}."

@@ -8,12 +8,9 @@ from collections.abc import AsyncIterable, Iterable
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
-import httpx
-
-from safefetch.errors import Blocked, Reason, failure
+from safefetch.errors import Blocked, Reason
 from safefetch.rules.budget import Budget, Caps
 from safefetch.rules.cookies import ChainJar, CookieLedger
-from safefetch.rules.decoding import decodable
 from safefetch.rules.headers import BODY_HEADERS, RawHeaders, Reach, reach_of, values_of
 from safefetch.rules.url import Url, parse_url
 
@@ -117,10 +114,7 @@ def with_cookies(hop: Hop, jar: ChainJar) -> Hop:
 
 
 def _location(base: Url, headers: RawHeaders) -> Url:
-    location, *others = set(values_of(headers, b"location"))
-    if others:
-        message = f"{base.shown} sent a redirect with several different locations."
-        raise failure(httpx.RemoteProtocolError, message, permanent=True)
+    location = values_of(headers, b"location")[0]  # the codec refuses different ones
     # Escaped byte by byte, so a path in any encoding goes back as it came.
     text = re.sub(_NON_ASCII, lambda byte: b"%%%02X" % byte[0][0], location).decode()
     url = parse_url(text, base)
@@ -146,8 +140,6 @@ def _cleaned(hop: Hop, send_credentials: bool, ledger: CookieLedger | None) -> H
             _check_host(url, value)
         elif lower == b"upgrade":
             raise _unsafe(url, "an Upgrade header would hand over a raw connection")
-        elif lower == b"accept-encoding":
-            kept.append((name, decodable(value)))
         elif lower == b"content-length" and values_of(headers, b"transfer-encoding"):
             raise _unsafe(url, "it has both Content-Length and Transfer-Encoding")
         elif (

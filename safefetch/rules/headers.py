@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from enum import Enum, auto
 from functools import lru_cache
+
+from safefetch.rules.text import printable
 
 RawHeaders = list[tuple[bytes, bytes]]
 
@@ -59,3 +62,18 @@ def reach_of(name: bytes) -> Reach:
 
 def values_of(headers: RawHeaders, lower_name: bytes) -> list[bytes]:
     return [value for name, value in headers if name.lower() == lower_name]
+
+
+def held_back_hint(status: int, stripped: Iterable[str]) -> str:
+    """For a 401 or 403: a sentence on the credentials that the server was not sent, if any."""
+    names = [
+        name
+        for name in stripped
+        if name == "userinfo" or reach_of(name.encode("latin-1")) is Reach.CREDENTIAL
+    ]
+    if status not in (401, 403) or not names:
+        return ""
+    return (
+        f" safefetch held back {printable(', '.join(names))}: credentials go to the first origin "
+        "only, and only with send_credentials=True."
+    )

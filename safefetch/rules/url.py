@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from safefetch.errors import Blocked, Reason
@@ -17,6 +18,8 @@ _MAX_NAME_LENGTH = 253
 _SERIALISED = re.compile(
     r"(https?)://(?:([^@/]*+)@)?((?:\[([^\]]+)\]|([^:/]++))(?::(\d+))?)([^#]*+)(#.*)?"
 )
+# An origin, and a target that the URL standard leaves as it is unless it has a dot segment.
+_PLAIN = re.compile(r"(https?://[a-z0-9.:-]{1,260}+)(/[A-Za-z0-9!$%&()*+,./:;=?@_~-]*+)")
 _NAME = re.compile(r"[a-z0-9_-]{1,63}+(?:\.[a-z0-9_-]{1,63}+)*+")
 _SCHEME = r"(?i)\s*[a-z][a-z0-9+.-]*:(?!\d+(?:[/?#]|\s*$))"
 
@@ -68,10 +71,31 @@ class Url(NamedTuple):
 
 def parse_url(text: str, base: Url | None = None) -> Url:
     """Raises `Blocked` for anything but a valid http or https URL."""
-    import ada_url  # here, so that importing safefetch does not load its C library
-
     if len(text) > MAX_URL_LENGTH:
         raise _too_long()
+    plain = _PLAIN.fullmatch(text) if base is None else None
+    if plain is None or "/." in plain[2] or "%2e" in plain[2] or "%2E" in plain[2]:
+        return _parsed_by_ada(text, base)
+    scheme, host, name, port, authority, *_, address = _parsed_origin(plain[1])
+    return Url(scheme, host, name, port, authority, plain[2], "", "", address)
+
+
+def origin_url(scheme: str, host: str, port: int) -> Url:
+    """A bare host and port as a URL. A character that would end the host makes it invalid."""
+    if re.search(r"[\s/\\?#@]", host) or not host:
+        raise _invalid("its host is malformed")
+    bracketed = f"[{host}]" if ":" in host and not host.startswith("[") else host
+    return _parsed_origin(f"{scheme}://{bracketed}:{port:d}")
+
+
+@lru_cache(maxsize=1024)
+def _parsed_origin(origin: str) -> Url:
+    return _parsed_by_ada(origin, None)
+
+
+def _parsed_by_ada(text: str, base: Url | None) -> Url:
+    import ada_url  # here, so that importing safefetch does not load its C library
+
     try:
         href = ada_url.normalize_url(text) if base is None else ada_url.join_url(base.href, text)
     except ValueError:

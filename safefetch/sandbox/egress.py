@@ -12,7 +12,7 @@ from math import inf
 
 from safefetch import Decision, Policy
 from safefetch.net.resolver import Resolver, resolve, system_resolver
-from safefetch.net.runtime import current_async_runtime
+from safefetch.net.runtimes import current_async_runtime
 from safefetch.proxy import Access, Limits, Proxy
 from safefetch.sandbox.settings import Settings
 from safefetch.sandbox.traffic import Traffic

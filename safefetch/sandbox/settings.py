@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypedDict
 
 from safefetch import Policy, PolicyError
+from safefetch.decisions import OnDecision
 from safefetch.net.resolver import Resolver
-from safefetch.net.upstream import ProxySetting
-from safefetch.rules.decision import OnDecision
 from safefetch.sandbox.files import WORKING_DIRECTORY
 from safefetch.sandbox.quotas import Quotas
 from safefetch.sandbox.result import AuditRecord
+from safefetch.settings import ProxySetting
 
 if TYPE_CHECKING:
     from safefetch.proxy import Limits

@@ -10,7 +10,7 @@ import httpx2
 
 import safefetch
 import safefetch.httpx2
-from safefetch.net.runtime import run_blocking
+from safefetch.net.runtimes import run_blocking
 
 FAMILIES = {"httpx": (httpx, safefetch), "httpx2": (httpx2, safefetch.httpx2)}
 

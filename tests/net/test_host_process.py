@@ -81,7 +81,7 @@ def test_a_lookup_with_no_descriptor_left_names_that_cause(run):
     exhaust = """
         import errno, os, resource, socket
         from safefetch.net.resolver import resolve, system_resolver
-        from safefetch.net.runtime import BLOCKING, run_blocking
+        from safefetch.net.runtimes import BLOCKING, run_blocking
         def getaddrinfo(*_, **__):  # as glibc does when it cannot open its own files
             raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
         socket.getaddrinfo = getaddrinfo

@@ -19,7 +19,7 @@ import trio
 
 from safefetch import AsyncFetcher, Client, Fetcher, Policy, safe_fetch, safe_fetch_async
 from safefetch.client.pool import Pool
-from safefetch.net.runtime import BLOCKING, run_blocking
+from safefetch.net.runtimes import BLOCKING, run_blocking
 from tests.support.origin import (
     BODY,
     CHUNKED,

@@ -16,7 +16,7 @@ import pytest
 from safefetch import check_url, check_url_async
 from safefetch.net import resolver, workers
 from safefetch.net.resolver import NoAddress, resolve, system_resolver
-from safefetch.net.runtime import BLOCKING, current_async_runtime, run_blocking
+from safefetch.net.runtimes import BLOCKING, current_async_runtime, run_blocking
 from tests.rules.judging import PUBLIC
 from tests.support.refusals import ends_within, refused, wait_until
 

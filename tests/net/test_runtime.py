@@ -8,7 +8,7 @@ import pytest
 
 from safefetch import AsyncFetcher, safe_fetch_async
 from safefetch.net.connect import MAX_ATTEMPTS, connect, in_dialling_order
-from safefetch.net.runtime import BLOCKING, current_async_runtime, run_blocking
+from safefetch.net.runtimes import BLOCKING, current_async_runtime, run_blocking
 from safefetch.rules.addresses import parse_address
 from tests.support.origin import BODY, CHUNKED, GZIP, Repeat, chunk, head, reply
 from tests.support.refusals import refused

@@ -4,9 +4,9 @@ import httpx
 import pytest
 
 from safefetch import Policy, PolicyError
+from safefetch.http1.decoding import BodyDecoder
 from safefetch.rules.budget import Budget, Caps
 from safefetch.rules.chain import Request, first_hop, later_hop, redirected
-from safefetch.rules.decoding import BodyDecoder
 from safefetch.rules.url import parse_url
 from tests.rules.judging import PUBLIC, judge
 

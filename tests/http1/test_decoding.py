@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from safefetch.http1.codings import STEP, inflaters
+from safefetch.http1.decoding import BodyDecoder, content_codings, decodable
 from safefetch.rules.budget import Budget, Caps
-from safefetch.rules.codings import STEP, inflaters
-from safefetch.rules.decoding import BodyDecoder, content_codings, decodable
 from safefetch.rules.url import parse_url
 from tests.support.refusals import refused
 from tests.support.zstd import zstd

@@ -6,9 +6,10 @@ import logging
 from collections.abc import Callable
 from types import CoroutineType
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from safefetch.errors import Blocked
-from safefetch.rules.url import Url, parse_url
+from safefetch.rules.url import DEFAULT_PORTS, Url
 
 logger = logging.getLogger("safefetch")
 logger.addHandler(logging.NullHandler())
@@ -33,7 +34,8 @@ class Decision(NamedTuple):
     @classmethod
     def refuse(cls, error: Blocked) -> Decision:
         origin = error.url and "/".join(error.url.split("/", 3)[:3])
-        port = parse_url(origin).port if origin else None
+        parts = urlsplit(origin or "")
+        port = DEFAULT_PORTS.get(parts.scheme) if parts.port is None else parts.port
         return cls(False, error.reason, origin, error.host, port, error.address, str(error))
 
 

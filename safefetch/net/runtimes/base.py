@@ -1,22 +1,16 @@
-"""The few ways of waiting that differ between blocking code, asyncio and trio.
-
-Everything above this is written once, as coroutines. Under the blocking runtime they never
-suspend, so `run_blocking` runs them to their end in the calling thread, with no event loop.
-A time called `until` is on the `time.monotonic` clock and may be infinite.
-"""
+"""What a runtime must provide, and the one for blocking code."""
 
 from __future__ import annotations
 
 import select
 import socket
-import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextvars import copy_context
 from time import monotonic
 from typing import Any, Protocol, TypeVar
 
-from safefetch.net.workers import start_on_thread
+from safefetch.net.workers import start_or_run
 
 T = TypeVar("T")
 Task = Callable[[], Coroutine[Any, Any, None]]
@@ -47,6 +41,9 @@ class Runtime(Protocol):
 
     async def wait(self, sockets: Sequence[socket.socket], writing: bool, until: float) -> None:
         """Return when one of the sockets is ready."""
+
+    def wait_readable(self, sock: socket.socket, until: float) -> Awaitable[None]:
+        """The wait that every fetch makes. It may return early, so be ready to read nothing."""
 
     async def finish(self, awaitable: Awaitable[T], until: float) -> T:
         """Await the caller's own code, and cancel it at `until`."""
@@ -105,6 +102,9 @@ class _Blocking:
         if not is_ready(sockets, writing, seconds_until(until)):
             raise TimeUp
 
+    def wait_readable(self, sock: socket.socket, until: float) -> Awaitable[None]:
+        return self.wait((sock,), False, until)
+
     async def finish(self, awaitable: Awaitable[T], until: float) -> T:
         if isinstance(awaitable, Coroutine):
             awaitable.close()
@@ -115,27 +115,8 @@ class _Blocking:
 
     def spawn(self, task: Task) -> Callable[[], object]:
         context = copy_context()
-        start_on_thread(lambda: context.run(run_blocking, task()))
+        start_or_run(lambda: context.run(run_blocking, task()))
         return lambda: None  # a thread cannot be cancelled; its deadline ends it
 
 
 BLOCKING: Runtime = _Blocking()
-
-
-def current_async_runtime() -> Runtime:
-    trio = sys.modules.get("trio")
-    if trio is not None and _in_trio_task(trio):
-        import safefetch.net.on_trio as on_trio
-
-        return on_trio.RUNTIME
-    import safefetch.net.on_asyncio as on_asyncio
-
-    return on_asyncio.RUNTIME
-
-
-def _in_trio_task(trio: Any) -> bool:
-    try:
-        trio.lowlevel.current_task()
-    except (RuntimeError, AttributeError):  # the latter while another thread is importing trio
-        return False
-    return True

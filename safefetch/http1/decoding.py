@@ -7,16 +7,14 @@ from functools import lru_cache
 
 import httpx
 
-from safefetch.errors import failure
+from safefetch.errors import Phase, failure
+from safefetch.http1.codings import Inflater, inflaters
 from safefetch.rules.budget import Budget, Meter
-from safefetch.rules.codings import inflaters
-from safefetch.rules.text import printable
 
 MAX_LAYERS = 2
-# Misconfigured servers put a charset, a mail encoding or an upload's label here, and mean none.
-_NO_CODING = {
-    b"", b"identity", b"none", b"binary", b"7bit", b"8bit", b"utf-8", b"utf8", b"aws-chunked",
-}  # fmt: skip
+# Any other label is no coding at all: misconfigured servers put charsets and file types there.
+_CODINGS = {b"gzip", b"deflate", b"br", b"zstd", b"compress", b"dcb", b"dcz", b"aes128gcm"}
+_PACKAGES = {b"br": "brotli>=1.2", b"zstd": "backports.zstd"}
 
 
 @lru_cache(maxsize=32)
@@ -32,8 +30,8 @@ def decodable(accept_encoding: bytes | None = None) -> bytes:
 
 def content_codings(value: bytes) -> list[bytes]:
     """The codings in a Content-Encoding value, in the order that they come off."""
-    names = (name.strip() for name in reversed(value.lower().split(b",")))
-    return [b"gzip" if name == b"x-gzip" else name for name in names if name not in _NO_CODING]
+    names = (name.strip().removeprefix(b"x-") for name in reversed(value.lower().split(b",")))
+    return [name for name in names if name in _CODINGS]
 
 
 class BodyDecoder:
@@ -44,10 +42,7 @@ class BodyDecoder:
         self._codings = codings
         self._budget = budget
         self._truncate = truncate
-        self._layers = [inflaters()[name]() for name in codings[:MAX_LAYERS] if name in inflaters()]
-        between = [Meter(budget.caps.budget_bytes) for _ in codings[1:MAX_LAYERS]]
-        self._meters = [budget.received, *between, budget.decoded]
-        self._is_empty = True
+        self._layers: list[Inflater] = []  # made when the first byte arrives
 
     def expect(self, content_length: int) -> None:
         """Refuse a body that is declared too large, without reading it."""
@@ -58,20 +53,41 @@ class BodyDecoder:
         """The output for one piece of the body, in bounded steps that may be empty."""
         if not data:
             return iter(())
-        self._is_empty = False
-        if len(self._layers) != len(self._codings):
-            names = printable(b", ".join(self._codings).decode("latin-1"), limit=60)
-            raise self._undecodable(f"its Content-Encoding, '{names}', is not supported")
-        if self._layers:
+        if self._codings:
+            if not self._layers:
+                self._make_layers()
             return self._pass_through(0, data)
         allowed = self._budget.decoded.take(self._budget.received.take(data))
         self.truncated = self._is_cut(allowed, data)
         return iter((allowed,))
 
-    def finish(self) -> None:
-        """The body has ended: every layer must have ended too."""
-        if not self._is_empty and not all(layer.complete for layer in self._layers):
-            raise self._undecodable("its compressed stream was cut short")
+    def finish(self, is_framed: bool) -> None:
+        """The body has ended, where a length or chunks said if `is_framed`. So must each layer."""
+        for layer in self._layers:
+            if not layer.is_whole(is_framed):
+                self.cut_short(self._undecodable("its compressed stream was cut short"))
+
+    def cut_short(self, error: httpx.RequestError) -> None:
+        """Raise `error`, unless the caller asked for whatever part of the body can be had."""
+        if not self._truncate:
+            raise error
+        self.truncated = True
+
+    def close(self) -> None:
+        """Free the windows, which an error that is kept would otherwise keep."""
+        self._layers = []
+
+    def _make_layers(self) -> None:
+        if len(self._codings) > MAX_LAYERS:
+            raise self._undecodable(f"more than {MAX_LAYERS} layers of coding are not supported")
+        for name in self._codings:
+            if name not in inflaters():
+                cure = f" until {_PACKAGES[name]} is installed" if name in _PACKAGES else ""
+                why = f"its Content-Encoding, '{name.decode()}', is not supported{cure}"
+                raise self._undecodable(why)
+        self._layers = [inflaters()[name]() for name in self._codings]
+        between = [Meter(self._budget.caps.budget_bytes) for _ in self._codings[1:]]
+        self._meters = [self._budget.received, *between, self._budget.decoded]
 
     def _pass_through(self, depth: int, data: bytes) -> Iterator[bytes]:
         allowed = self._meters[depth].take(data)
@@ -98,4 +114,4 @@ class BodyDecoder:
 
     def _undecodable(self, why: str) -> httpx.DecodingError:
         message = f"Could not decode the body from {self._budget.url.shown}: {why}."
-        return failure(httpx.DecodingError, message)
+        return failure(httpx.DecodingError, message, phase=Phase.RECEIVE)

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 import trio
 
-from safefetch.net.on_anyio import wait_for_sockets
-from safefetch.net.runtime import Runtime, Signal, Task, TimeUp, seconds_until
+from safefetch.net.runtimes.base import Runtime, Signal, Task, TimeUp, seconds_until
+from safefetch.net.runtimes.on_anyio import wait_for_sockets
 
 T = TypeVar("T")
 
@@ -37,6 +37,9 @@ class _Trio:
 
     async def wait(self, sockets: Sequence[socket.socket], writing: bool, until: float) -> None:
         await wait_for_sockets(sockets, writing, until)
+
+    def wait_readable(self, sock: socket.socket, until: float) -> Awaitable[None]:
+        return wait_for_sockets((sock,), False, until)
 
     async def finish(self, awaitable: Awaitable[T], until: float) -> T:
         with trio.move_on_after(seconds_until(until)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from typing import Any, Protocol
 STEP = 128 * 1024
 # Each new member copies the input that is left, so input goes in by slices.
 _SLICE = 32 * 1024
+_EMPTY_LAST_BLOCK = b"\x03\x00"
 _ZSTD_WINDOW_LOG = 23  # 8 MiB, the most that RFC 9659 lets a server ask for
 
 
@@ -21,9 +23,8 @@ class Inflater(Protocol):
     def error(self) -> type[Exception]:
         """What `feed` raises on damaged input."""
 
-    @property
-    def complete(self) -> bool:
-        """Whether the input so far ends with an end marker."""
+    def is_whole(self, is_framed: bool) -> bool:
+        """Whether the stream may end here. `is_framed` if a length or chunks said that it does."""
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         """The output in steps. A step may be empty, to let the caller look at the clock."""
@@ -37,10 +38,22 @@ class _Zlib:
         self._member: Any = None
         self._start = b""
         self._past_the_end = False
+        self._crc = self._size = 0  # of the member's output
 
-    @property
-    def complete(self) -> bool:
-        return self._member is not None and bool(self._member.eof)
+    def is_whole(self, is_framed: bool) -> bool:
+        if self._member is None or self._member.eof or not self._gzip:
+            return self._member is not None and bool(self._member.eof)
+        # Some servers never write the trailer, or stop at a flush. If so, zlib takes what they
+        # left out, checksum and all, and ends. Unframed, a stop at a flush is just a cut.
+        trailer = struct.pack("<II", self._crc, self._size & 0xFFFF_FFFF)
+        endings = [trailer[received:] for received in range(len(trailer))]
+        if is_framed and self._size:
+            endings.append(_EMPTY_LAST_BLOCK + trailer)
+        for ending in endings:
+            with suppress(zlib.error):
+                if not (trial := self._member.copy()).decompress(ending) and trial.eof:
+                    return True
+        return False
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         if self._member is None:
@@ -67,8 +80,10 @@ class _Zlib:
                 self._past_the_end = not (self._gzip and data[0] == 0x1F)
                 if not self._past_the_end:
                     self._member = zlib.decompressobj(16 + zlib.MAX_WBITS)
+                    self._crc = self._size = 0
                 continue
             output = self._member.decompress(data, STEP)
+            self._crc, self._size = zlib.crc32(output, self._crc), self._size + len(output)
             yield output
             data = self._member.unused_data if self._member.eof else self._member.unconsumed_tail
             if not data and len(output) < STEP:
@@ -80,15 +95,14 @@ class _Brotli:
         self.error = brotli.error
         self._state = brotli.Decompressor()
 
-    @property
-    def complete(self) -> bool:
+    def is_whole(self, is_framed: bool) -> bool:
         return bool(self._state.is_finished())
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         while True:
             output = self._state.process(data, output_buffer_limit=STEP)
             yield output
-            if self.complete or (not output and self._state.can_accept_more_data()):
+            if self._state.is_finished() or (not output and self._state.can_accept_more_data()):
                 return
             data = b""
 
@@ -100,8 +114,7 @@ class _Zstd:
         self._new_frame = partial(zstd.ZstdDecompressor, options=options)
         self._frame = self._new_frame()
 
-    @property
-    def complete(self) -> bool:
+    def is_whole(self, is_framed: bool) -> bool:
         return bool(self._frame.eof)
 
     def feed(self, data: bytes) -> Iterator[bytes]:
