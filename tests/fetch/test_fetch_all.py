@@ -82,8 +82,7 @@ def test_an_endless_iterable_is_read_lazily(take, origins):
 def test_mistakes_are_raised(take):
     with pytest.raises(TypeError, match="not one URL"):
         take("http://a.test")
-    with pytest.raises(TypeError, match="must be a string"):
-        take([None])
+    assert [result.error.reason for result in take([None, b"x", 3])] == ["invalid_url"] * 3
     with pytest.raises(ValueError, match="1 or more"):
         take([], concurrency=0)
     with pytest.raises(TypeError, match="budget_seconds"):

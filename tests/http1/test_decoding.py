@@ -40,7 +40,7 @@ def pieces(data, sizes):
         data = data[size:]
 
 
-def decode(coding, data, sizes=(), limit=None, truncate=False, output=None):
+def decode(coding, data, sizes=(), limit=None, truncate=False, output=None, is_framed=True):
     budget = Budget(Caps(budget_bytes=limit), parse_url("http://a.test"))
     decoder = BodyDecoder(content_codings(coding), budget, truncate=truncate)
     output = [] if output is None else output
@@ -48,7 +48,7 @@ def decode(coding, data, sizes=(), limit=None, truncate=False, output=None):
         output.extend(decoder.feed(piece))
         if decoder.truncated:
             return b"".join(output), True
-    decoder.finish()
+    decoder.finish(is_framed)
     return b"".join(output), decoder.truncated
 
 
@@ -88,9 +88,33 @@ def test_a_bomb_comes_in_small_steps(coding, encode):
 def test_a_cut_stream_is_an_error(coding, encode):
     data = encode(b"some text " * 30)
     first_member = {len(gzip.compress(b"some te")), len(zstd.compress(b"some te"))}
-    for length in set(range(1, len(data))) - first_member:
+    if coding == b"gzip":  # a member that lacks only its trailer is whole
+        first_member |= {end - n for end in (*first_member, len(data)) for n in range(1, 9)}
+    for length in set(range(1, len(data) - 8 * (b"GZIP" in coding))) - first_member:
         with pytest.raises(httpx.DecodingError, match=r"http://a\.test.*cut short"):
             decode(coding, data[:length])
+        part, truncated = decode(coding, data[:length], truncate=True)
+        assert truncated and (b"some text " * 30).startswith(part)
+
+
+@given(body=bodies.filter(len), sizes=cuts, level=st.sampled_from([0, 1, 9]))
+def test_gzip_that_a_server_left_unfinished(body, sizes, level):
+    whole = gzip.compress(body, level)
+    for missing in range(1, 9):
+        assert decode(b"gzip", whole[:-missing], sizes, is_framed=False) == (body, False)
+    packer = zlib.compressobj(level, wbits=31)
+    flushed = packer.compress(body) + packer.flush(zlib.Z_SYNC_FLUSH)
+    assert decode(b"gzip", flushed, sizes) == (body, False)
+    with pytest.raises(httpx.DecodingError, match="cut short"):
+        decode(b"gzip", flushed, sizes, is_framed=False)
+    with pytest.raises(httpx.DecodingError):  # what there is of the checksum must be right
+        decode(b"gzip", whole[:-8] + bytes([whole[-8] ^ 1]), sizes)
+
+
+def test_a_missing_package_is_named(monkeypatch):
+    monkeypatch.delitem(inflaters(), b"br")
+    with pytest.raises(httpx.DecodingError, match=r"'br', is not supported until brotli>=1\.2 is"):
+        decode(b"br", b"x")
 
 
 @pytest.mark.parametrize("coding", [b"gzip", b"deflate", b"br", b"zstd"])
@@ -129,7 +153,7 @@ def test_unsupported_codings_are_named(coding):
 
 
 def test_coding_names():
-    assert content_codings(b"X-Gzip, none,, br") == [b"br", b"gzip"]
+    assert content_codings(b"X-Gzip, none,, zip, UTF-8, br") == [b"br", b"gzip"]
 
 
 def test_a_declared_length_is_refused_early():

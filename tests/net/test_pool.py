@@ -18,7 +18,7 @@ import pytest
 import trio
 
 from safefetch import AsyncFetcher, Client, Fetcher, Policy, safe_fetch, safe_fetch_async
-from safefetch.client.pool import Pool
+from safefetch.client.pool import Lease, Pool
 from safefetch.net.runtimes import BLOCKING, run_blocking
 from tests.support.origin import (
     BODY,
@@ -263,9 +263,11 @@ async def test_closing_a_response_under_its_reader_is_an_error_not_an_end(origin
 
 def test_a_slot_freed_by_the_collector_wakes_the_next_waiter():
     pool = Pool(ONE)
-    slot = run_blocking(pool.take_slot(BLOCKING, math.inf))
-    collecting = types.SimpleNamespace(signal=lambda: pool.free_slot(slot) or BLOCKING.signal())
-    assert run_blocking(pool.take_slot(collecting, time.monotonic() + 1))
+    first, second = [Lease(pool, "a")], Lease(pool, "a")
+    run_blocking(pool.admit(first[0], BLOCKING, math.inf))
+    collecting = types.SimpleNamespace(signal=lambda: first.clear() or BLOCKING.signal())
+    run_blocking(pool.admit(second, collecting, time.monotonic() + 1))
+    assert list(pool.busy) == [second.key]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -108,7 +108,9 @@ def test_tls_to_the_origin_inside_tls_to_a_private_proxy(fetch, origins):
     www, proxy = origins.start(tls=True), origins.internal(tls=True)
     proxy.serve(*proxy.tunnel_to(www), path=f"{www.address}:{www.port}")
     url = www.serve(reply(bytes(300_000)))
-    assert fetch(url, proxy=proxy.url).content == bytes(300_000)
+    assert fetch(url, proxy=httpx.Proxy(proxy.url, ssl_context=origins.verify)).content == bytes(
+        300_000
+    )
     assert (proxy.requests[0].sni, www.requests[0].sni) == (proxy.name, www.name)
 
 

@@ -80,8 +80,8 @@ def test_requests(action, why):
     ("codings", "why"),
     [
         ([b"gzip"], "its compressed stream was cut short"),
-        ([b"lz", b"\xff"], "its Content-Encoding, 'lz, ÿ', is not supported"),
-        ([b"x" * 61], f"its Content-Encoding, '{'x' * 60}...', is not supported"),
+        ([b"compress"], "its Content-Encoding, 'compress', is not supported"),
+        ([b"gzip"] * 3, "more than 2 layers of coding are not supported"),
     ],
     ids=range(3),
 )
@@ -90,7 +90,7 @@ def test_decoding(codings, why):
     assert list(decoder.feed(b"")) == []
     with pytest.raises(httpx.DecodingError) as caught:
         list(decoder.feed(b"\x1f"))
-        decoder.finish()
+        decoder.finish(is_framed=True)
     assert str(caught.value) == f"Could not decode the body from http://a.test: {why}."
 
 

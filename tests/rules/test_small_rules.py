@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 
 from safefetch import BudgetExceeded, Decision
 from safefetch.decisions import report_allow, report_refusal
-from safefetch.http1.text import decode_text, printable
+from safefetch.http1.text import decode_text
 from safefetch.rules import budget as budget_module
 from safefetch.rules.budget import Budget, Caps
 from safefetch.rules.content_types import check_content_type, parse_content_types
 from safefetch.rules.proxy_status import ProxyStatus
+from safefetch.rules.text import printable
 from safefetch.rules.url import parse_url
 from tests.rules.judging import judge
 from tests.support.refusals import refused
