@@ -14,6 +14,7 @@ from safefetch.fetch.batch import FetchResult
 from safefetch.fetch.check import Target, check_url, check_url_async
 from safefetch.fetch.fetcher import AsyncFetcher, Fetcher, safe_fetch, safe_fetch_async
 from safefetch.fetch.response import Response
+from safefetch.fetch.sockets import check_host, check_host_async, connect, connect_async
 from safefetch.rules.policy import Policy
 
 __all__ = [
@@ -33,8 +34,12 @@ __all__ = [
     "Response",
     "SafeTransport",
     "Target",
+    "check_host",
+    "check_host_async",
     "check_url",
     "check_url_async",
+    "connect",
+    "connect_async",
     "is_retryable",
     "safe_fetch",
     "safe_fetch_async",

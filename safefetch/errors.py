@@ -43,6 +43,22 @@ class Reason(StrEnum):
     DEADLINE = "deadline"
 
 
+# Every refused host reads the same, so that the wording tells nothing of the network.
+_ADDRESS_NOT_ALLOWED = "This address is not allowed."
+_PUBLIC_MESSAGES: dict[str, str] = {
+    Reason.INVALID_URL: "This address is not valid.",
+    Reason.SCHEME: "This kind of address is not allowed. Use one that starts with https://.",
+    Reason.PORT: "This port is not allowed.",
+    Reason.UNSAFE_REQUEST: "This request cannot be sent.",
+    Reason.BODY_REPLAY: "The server redirected the request, and it cannot be sent again.",
+    Reason.CONTENT_TYPE: "This type of content is not accepted.",
+    Reason.TOO_MANY_HOPS: "The server redirected too many times.",
+    Reason.TOO_MANY_BYTES: "The response is too large.",
+    Reason.TOO_MUCH_FRAMING: "The response is too large.",
+    Reason.DEADLINE: "The server took too long to answer.",
+}
+
+
 class Phase(StrEnum):
     """The step of a request at which it failed or ran out of time. The values are stable."""
 
@@ -56,7 +72,15 @@ class Phase(StrEnum):
 
 
 class Blocked(httpx.TransportError):
-    """A refusal. The message is safe to show to whoever chose the URL; `address` is not."""
+    """A refusal. Its message is for you, and `public_message` for whoever chose the URL.
+
+    Attributes:
+        reason: One of the values of `Reason`.
+        url: The refused URL without its query or credentials, if it could be parsed.
+        host: Its host.
+        address: The refused address. It may be internal, so no message holds a resolved one.
+        phase: The step at which the time ran out, for `DeadlineExceeded`.
+    """
 
     def __init__(
         self,
@@ -73,6 +97,11 @@ class Blocked(httpx.TransportError):
         self.host = host
         self.address = address
         self.phase = phase
+
+    @property
+    def public_message(self) -> str:
+        """One or two sentences for an end user, with no setting and nothing about the network."""
+        return _PUBLIC_MESSAGES.get(self.reason, _ADDRESS_NOT_ALLOWED)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.reason, self.url, self.host, self.address, self.phase)

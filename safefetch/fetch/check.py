@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, Unpack
 
 from safefetch.decisions import report_allow, report_refusal
@@ -10,43 +11,74 @@ from safefetch.errors import Blocked
 from safefetch.fetch.request import read_url
 from safefetch.net.dial import Route, judge
 from safefetch.net.runtimes import BLOCKING, Runtime, current_async_runtime, run_blocking
-from safefetch.rules.budget import Budget, Caps
-from safefetch.settings import Settings, UrlLike, caps_from, check_names
-
-_DEFAULT_CAPS = Caps()
+from safefetch.rules.budget import Budget
+from safefetch.rules.url import Url
+from safefetch.settings import Settings, UrlLike, caps_from, check_names, documented
 
 
 class Target(NamedTuple):
-    """Where a URL leads at this moment. DNS may change, so fetch it through safefetch too."""
+    """Where a URL or a host leads at this moment. DNS may change, so never connect by name.
 
-    url: str  # canonical, without userinfo
+    Attributes:
+        url: The canonical URL, without any user name and password.
+        scheme: "http" or "https"; from `check_host`, "tcp".
+        host: The host in ASCII, without brackets.
+        port: The port, which may be the scheme's default.
+        addresses: The judged addresses. A name has none with `resolve=False` or `proxy_resolves`.
+    """
+
+    url: str
     scheme: str
-    host: str  # ASCII, without brackets
+    host: str
     port: int
-    addresses: tuple[str, ...]  # empty when an upstream proxy resolves
+    addresses: tuple[str, ...]
 
 
-def check_url(url: UrlLike, **settings: Unpack[Settings]) -> Target:
-    """Raises `Blocked` as a fetch would, or `httpx.ConnectError` if the name has no address."""
-    return run_blocking(_check(url, settings, BLOCKING))
+@documented(Settings)
+def check_url(url: UrlLike, *, resolve: bool = True, **settings: Unpack[Settings]) -> Target:
+    """Judge a URL as a fetch would, without connecting. Fetch it through safefetch all the same.
 
+    Args:
+        url: The URL, which is read as a browser would read it.
+        resolve: When false, make only the checks that need no lookup, and so never block.
 
-async def check_url_async(url: UrlLike, **settings: Unpack[Settings]) -> Target:
-    """`check_url` for asyncio and trio."""
-    return await _check(url, settings, current_async_runtime())
+    Returns:
+        Where the URL leads.
 
-
-async def _check(text: UrlLike, settings: Mapping[str, Any], runtime: Runtime) -> Target:
+    Raises:
+        Blocked: The URL or one of its host's addresses is refused, or `budget_seconds` ran out.
+        httpx.ConnectError: The name has no address.
+    """
     check_names(settings, Settings)
-    route, caps = Route.from_settings(settings), caps_from(settings, _DEFAULT_CAPS)
+    return run_blocking(find_target(partial(read_url, url), settings, BLOCKING, resolve))
+
+
+@documented(Settings)
+async def check_url_async(
+    url: UrlLike, *, resolve: bool = True, **settings: Unpack[Settings]
+) -> Target:
+    """`check_url` for asyncio and trio."""
+    check_names(settings, Settings)
+    return await find_target(partial(read_url, url), settings, current_async_runtime(), resolve)
+
+
+async def find_target(
+    parse: Callable[[], Url], settings: Mapping[str, Any], runtime: Runtime, resolve: bool = True
+) -> Target:
+    """Judge what `parse` returns. It is called here so that its refusal is reported too."""
+    route, caps = Route.from_settings(settings), caps_from(settings)
     on_decision = settings.get("on_decision")
+    addresses: tuple[str, ...] = ()
     try:
-        url = read_url(text)
-        budget = Budget(caps, url)
-        judged = await judge(route, url, runtime, budget, budget.deadline)
-    except Blocked as error:
-        report_refusal(on_decision, error)
+        url = parse()
+        if resolve or url.address:
+            budget = Budget(caps, url)
+            judged = await judge(route, url, runtime, budget, budget.deadline)
+            addresses = tuple([address.text for address in judged])
+        else:
+            route.check(url)
+    except Blocked as refusal:
+        report_refusal(on_decision, refusal)
         raise
-    addresses = tuple([address.text for address in judged])
     report_allow(on_decision, url, addresses[0] if addresses else None)
     return Target(url.href, url.scheme, url.host, url.port, addresses)

@@ -218,7 +218,7 @@ async def _open_tunnel(
         share = min(_TUNNEL_ATTEMPT_SECONDS, (until - monotonic()) / (len(untried) + 1))
         patience = monotonic() + share if untried else until
         try:
-            reply = await request_tunnel(stream, upstream, address or url.name, url.port, patience)
+            reply = await request_tunnel(stream, upstream, address or url.name, url, patience)
         except BaseException as error:
             stream.close()
             if isinstance(error, TimeUp) and untried:

@@ -13,7 +13,7 @@ import inspect
 import socket
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import Awaitable, Hashable, Iterable
 from contextvars import copy_context
 from functools import partial
 from time import monotonic
@@ -21,10 +21,9 @@ from typing import Any
 
 from safefetch.net.runtimes import NeedsEventLoop, Runtime, Signal, TimeUp
 from safefetch.net.workers import NoThread, after_fork, is_from_signal_handler, start_or_run
+from safefetch.settings import Resolver as Resolver
 
-Answer = Iterable[str] | Awaitable[Iterable[str]]
 Settled = list[str] | Awaitable[Iterable[str]]
-Resolver = Callable[[str], Answer]
 
 MAX_LOOKUPS = 512
 # The last of the threads go only to an asker and a site that have no lookup running.

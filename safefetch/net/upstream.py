@@ -15,12 +15,13 @@ from safefetch.errors import PASSING_STATUSES, Blocked, Phase, failure
 from safefetch.http1.framing import BadMessage
 from safefetch.http1.responses import ResponseHead, ResponseParser
 from safefetch.http1.writing import RequestWriter
-from safefetch.net.stream import Stream
+from safefetch.net.stream import READ_SIZE, Stream
 from safefetch.rules.chain import basic_credentials
 from safefetch.rules.headers import RawHeaders
 from safefetch.rules.proxy_status import TOKEN_HEADER, ProxyStatus
 from safefetch.rules.text import printable
 from safefetch.rules.url import Url, parse_url
+from safefetch.rules.verdicts import ANY_PROTOCOL
 from safefetch.settings import ProxySetting
 
 _PROXY_VARIABLES = ("HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY")
@@ -112,10 +113,12 @@ def unused_proxy_hint() -> str:
 
 
 async def request_tunnel(
-    stream: Stream, upstream: Upstream, host: str, port: int, until: float
+    stream: Stream, upstream: Upstream, host: str, url: Url, until: float
 ) -> ResponseHead:
     """Send CONNECT and read the reply. Bytes behind it become the stream's `early_data`."""
-    authority = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}").encode()
+    authority = (f"[{host}]:{url.port}" if ":" in host else f"{host}:{url.port}").encode()
+    # `connect()` hands over the bare socket, so a server's greeting must stay in it.
+    size = 1 if url.scheme == ANY_PROTOCOL else READ_SIZE
     try:
         request = RequestWriter(b"CONNECT", authority, [(b"Host", authority), *upstream.headers])
     except BadMessage as error:
@@ -125,7 +128,7 @@ async def request_tunnel(
     try:
         while (head := parser.next_response(b"CONNECT")) is None or head.status < 200:
             if head is None:
-                if not (data := await stream.read(until)):
+                if not (data := await stream.borrow(until, size)):
                     raise ConnectionError("it gave no reply to CONNECT")
                 parser.buffer += data
     except BadMessage:

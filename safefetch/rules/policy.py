@@ -32,7 +32,20 @@ class Index(NamedTuple):
 class Policy:
     """Where a request may go. The default is any public host, on any ordinary port.
 
-    Each list is validated, put in canonical form and kept as a tuple.
+    Each list is validated, put in canonical form and kept as a tuple. A host is written as
+    `example.com`, `*.example.com`, `*` or an address, with or without a `:port`.
+
+    Args:
+        allow_hosts: Refuse every other host, before any lookup. An empty list refuses all.
+        deny_hosts: Refuse these hosts, whatever else allows them.
+        deny_networks: Refuse these ranges, whatever else allows them.
+        allow_private_hosts: Let these hosts have addresses that are not public.
+        allow_networks: Let any allowed host point into these ranges.
+        allow_ports: Refuse every other port.
+        allow_schemes: `["https"]` refuses plain http.
+
+    Raises:
+        PolicyError: A list or one of its entries is not valid.
     """
 
     allow_hosts: Collection[str] | None = None
@@ -57,12 +70,18 @@ class Policy:
 
     @property
     def index(self) -> Index:
+        """The lists in the form that verdicts use. Not for applications."""
         index: Index = vars(self)["_index"]
         return index
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Policy:
-        """Read the same fields from a TOML file."""
+        """Read the same fields from a TOML file in UTF-8.
+
+        Raises:
+            PolicyError: The file is not valid, or has no keys.
+            OSError: The file cannot be read.
+        """
         table = read_toml(path)
         try:
             return cls.from_mapping(table)
@@ -71,6 +90,11 @@ class Policy:
 
     @classmethod
     def from_mapping(cls, table: Mapping[str, Any]) -> Policy:
+        """Take the same fields from parsed settings.
+
+        Raises:
+            PolicyError: A key is unknown, or its value is not valid.
+        """
         check_keys(table, [field.name for field in fields(cls)])
         return cls(**table)
 

@@ -29,6 +29,9 @@ Judged = NewType("Judged", tuple[Address, ...])
 IsOwn = Callable[[str], bool]
 """Whether an address belongs to this machine."""
 
+ANY_PROTOCOL = "tcp"
+"""The scheme of a bare host and port. No URL parses to it, and the rules about HTTP skip it."""
+
 # https://fetch.spec.whatwg.org/#port-blocking
 BAD_PORTS = frozenset({
     0, 1, 7, 9, 11, 13, 15, 17, 19, 20, 21, 22, 23, 25, 37, 42, 43, 53, 69, 77, 79, 87, 95, 101,
@@ -54,7 +57,7 @@ _VPN_BLOCK = "198.18.0.0/15"
 def check_destination(policy: Policy, url: Url, is_own: IsOwn) -> None:
     """Everything that can be decided before a lookup."""
     index = policy.index
-    if url.scheme not in policy.allow_schemes:
+    if url.scheme not in policy.allow_schemes and url.scheme != ANY_PROTOCOL:
         raise url.refusal(Reason.SCHEME, f"{url.scheme} is not in allow_schemes.")
     check_host_rules(policy, url)
     if not _is_open_port(index, url):
@@ -148,8 +151,9 @@ def _names_exactly(index: Index, url: Url, number: int) -> bool:
 
 def _is_open_port(index: Index, url: Url) -> bool:
     ports = index.allow_ports
+    is_ordinary = url.port not in BAD_PORTS or url.scheme == ANY_PROTOCOL
     return (
-        (url.port not in BAD_PORTS if ports is None else url.port in ports)
+        (is_ordinary if ports is None else url.port in ports)
         or index.allow_private_hosts.names_port(url)
         or (index.allow_hosts is not None and index.allow_hosts.names_port(url))
     )
@@ -198,4 +202,4 @@ def _with_port(url: Url) -> str:
 
 
 def _pattern(url: Url) -> str:
-    return _bracketed(url) if url.port == DEFAULT_PORTS[url.scheme] else _with_port(url)
+    return _bracketed(url) if url.port == DEFAULT_PORTS.get(url.scheme) else _with_port(url)
