@@ -8,10 +8,6 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-import httpx
-
-from safefetch.cli.exits import Exit, complain, exit_code_for
-
 COMMANDS = {
     "get": "fetch a URL",
     "check": "judge URLs without connecting",
@@ -24,6 +20,13 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # httpx loads its own command line, with click and rich, wherever those are installed. That
+    # takes as long as all the rest of it, and httpx carries on without if the import fails.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    import httpx
+
+    from safefetch.cli.exits import Exit, complain, exit_code_for
+
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="safefetch",

@@ -1,11 +1,27 @@
 """Run untrusted Python in a fresh, unprivileged sandbox whose only way out is the proxy."""
 
-from safefetch.sandbox.async_sandbox import AsyncSandbox
+from typing import TYPE_CHECKING
+
+from safefetch.lazy import lazy_names
 from safefetch.sandbox.errors import SandboxError, SandboxUnavailable
-from safefetch.sandbox.output import Output
-from safefetch.sandbox.quotas import Quotas
-from safefetch.sandbox.result import AuditRecord, Result
-from safefetch.sandbox.sandbox import Sandbox
+
+if TYPE_CHECKING:
+    from safefetch.sandbox.async_sandbox import AsyncSandbox
+    from safefetch.sandbox.output import Output
+    from safefetch.sandbox.quotas import Quotas
+    from safefetch.sandbox.result import AuditRecord, Result
+    from safefetch.sandbox.sandbox import Sandbox
+else:
+    __getattr__, __dir__ = lazy_names(
+        __name__,
+        {
+            "async_sandbox": "AsyncSandbox",
+            "output": "Output",
+            "quotas": "Quotas",
+            "result": "AuditRecord Result",
+            "sandbox": "Sandbox",
+        },
+    )
 
 __all__ = [
     "AsyncSandbox",
