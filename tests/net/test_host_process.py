@@ -11,11 +11,11 @@ PATCHES = {
     "eventlet": "import eventlet; eventlet.monkey_patch()",
 }
 MAKE_FETCHER = """
-import sys, threading, time, safefetch
+import sys, threading, time, httpx, safefetch
 def resolver(host):
     time.sleep(0.001)
     return ["127.0.0.1"]
-url = f"http://www.site.test:{sys.argv[1]}/"
+url = f"https://www.site.test:{sys.argv[1]}/"
 policy = safefetch.Policy(allow_networks=["127.0.0.1"])
 fetcher = safefetch.Fetcher(policy=policy, resolver=resolver, budget_seconds=20)
 """
@@ -27,8 +27,9 @@ print(*{result.error or result.response.status_code for result in fetcher.fetch_
 
 
 @pytest.fixture
-def run(origins):
-    port = str(origins.start().port)
+def run(origins, ca_file, monkeypatch):
+    port = str(origins.start(tls=True).port)
+    monkeypatch.setenv("SSL_CERT_FILE", str(ca_file))
 
     def run(*parts):
         program = "\n".join(map(textwrap.dedent, parts))
@@ -71,24 +72,43 @@ def test_a_fetch_works_at_exit_when_no_thread_can_start(run):
         def refuse(thread):  # as Python 3.12 does
             raise RuntimeError("can't create new thread at interpreter shutdown")
         threading.Thread.start = refuse
-        atexit.register(lambda: {FETCH})
+        atexit.register(exec, {FETCH + FETCH_MANY!r}, globals())
     """
-    assert run(MAKE_FETCHER, at_exit) == ["200"]
+    assert run(MAKE_FETCHER, at_exit) == ["200", "200"]
+
+
+def test_with_no_thread_to_be_had_each_fetch_names_that_cause(run):
+    refuse = """
+        def refuse(thread):
+            raise RuntimeError("can't start new thread")
+        threading.Thread.start = refuse
+        try:
+            fetcher.fetch(url)
+        except httpx.ConnectError as error:
+            print(error)
+    """
+    lines = run(MAKE_FETCHER, refuse, FETCH_MANY)
+    assert len(lines) == 2 and all("cannot start another thread" in line for line in lines)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on descriptors")
-def test_a_lookup_with_no_descriptor_left_names_that_cause(run):
+@pytest.mark.parametrize("before", ["", FETCH], ids=["first fetch", "later fetch"])
+def test_with_no_descriptor_left_each_step_names_that_cause(run, before):
     exhaust = """
-        import errno, os, resource, socket
-        from safefetch.net.resolver import resolve, system_resolver
-        from safefetch.net.runtimes import BLOCKING, run_blocking
+        import resource, socket
         def getaddrinfo(*_, **__):  # as glibc does when it cannot open its own files
             raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
         socket.getaddrinfo = getaddrinfo
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
-        try:
-            run_blocking(resolve(system_resolver, "a.test", BLOCKING, time.monotonic() + 20))
-        except OSError as error:
-            print(errno.errorcode[error.errno])
+        for step in (
+            lambda: fetcher.fetch(url.replace("www", "other")),
+            lambda: safefetch.check_url(url),
+            lambda: safefetch.check_host("a.test", 25),
+            lambda: safefetch.check_url(url, resolver=lambda _: ["93.184.215.14"]),
+        ):
+            try:
+                step()
+            except httpx.ConnectError as error:
+                print("Too many open files" in str(error))
     """
-    assert run(MAKE_FETCHER, exhaust) == ["EMFILE"]
+    assert run(MAKE_FETCHER, before, exhaust)[-4:] == ["True"] * 4

@@ -13,7 +13,7 @@ import anyio
 import httpx
 import pytest
 
-from safefetch import check_url, check_url_async
+from safefetch import Fetcher, check_host, check_url, check_url_async
 from safefetch.net import resolver, workers
 from safefetch.net.resolver import NoAddress, resolve, system_resolver
 from safefetch.net.runtimes import BLOCKING, current_async_runtime, run_blocking
@@ -133,6 +133,29 @@ def test_a_final_dot_reaches_the_system_but_not_a_callers_resolver(stuck):
     look_up("b.test.", using=stuck)
     assert look_up("app.localhost.") == ["127.0.0.1", "::1"]
     assert stuck.asked == ["a.test.", "b.test"]
+
+
+def test_a_fetch_keeps_the_final_dot(stuck):
+    check_url("http://a.test./")
+    check_host("b.test.", 25)
+    assert stuck.asked == ["a.test.", "b.test."]
+
+
+def test_each_fetcher_has_a_share_of_its_own(stuck, origins):
+    server = origins.start()
+
+    def answer(host):
+        if "silent" in host:
+            stuck(host)
+        return origins.resolve(host)
+
+    settings = origins.settings(resolver=answer)
+    with Fetcher(**settings) as greedy, Fetcher(**settings) as other:
+        for number in range(100):
+            with refused("deadline"):
+                greedy.fetch(f"http://silent{number}.test/", budget_seconds=0.005)
+        assert len(stuck.asked) <= 24
+        assert other.fetch(server.url).status_code == 200
 
 
 def test_a_stuck_lookup_does_not_delay_exit():
