@@ -6,7 +6,6 @@ import itertools
 import sys
 
 import aiohttp
-import httpcore
 import httpx
 import httpx2
 import safehttpx
@@ -15,12 +14,10 @@ import ssrfguard.httpx
 
 import safefetch
 import safefetch.httpx2
-from benchmarks.rig import DOMAIN, interleaved, medians, nginx, print_head, print_row, trust
+from benchmarks.rig import DOMAIN, interleaved, nginx, print_head, print_row, trust
 
 ROUNDS = 9
 NEW_HOSTS = "a new host for each fetch"
-# httpcore's pool is slowest in its first seconds, until its spare connections expire.
-NEW_CLIENTS = "new clients for each round, warmed by one round"
 POLICY = safefetch.Policy(allow_networks=["127.0.0.1"])
 
 
@@ -51,6 +48,16 @@ class Contenders:
     def async_fetcher(self):
         return self._async(safefetch.AsyncFetcher(policy=POLICY), "fetch")
 
+    def async_fetcher_text(self):
+        fetcher = safefetch.AsyncFetcher(policy=POLICY)
+        self.stack.callback(lambda: self.runner.run(fetcher.aclose()))
+
+        async def get(url):
+            response = await fetcher.fetch(url)
+            return response.headers["ETag"] and response.text
+
+        return get
+
     def transport(self):
         return self._sync(httpx.Client(transport=safefetch.SafeTransport(policy=POLICY)))
 
@@ -72,20 +79,6 @@ class Contenders:
     def async_ssrfguard(self):
         return self._async(ssrfguard.httpx.AsyncClient(policy=self.their_policy))
 
-    def httpcore(self):
-        """The floor for any client that lets httpcore speak: no pool, no checks, no httpx."""
-        context, idle = trust(), []
-        self.stack.callback(lambda: [self.runner.run(each.aclose()) for each in idle])
-
-        async def get(url):
-            origin = httpcore.URL(url).origin
-            connection = idle.pop() if idle else httpcore.AsyncHTTPConnection(origin, context)
-            response = await connection.request("GET", url)
-            idle.append(connection)
-            return response.content
-
-        return get
-
     def no_io(self):
         """What httpx's client costs above any transport."""
         answer = httpx.MockTransport(lambda _: httpx.Response(200, content=bytes(1000)))
@@ -103,7 +96,10 @@ class Contenders:
 
         return get
 
-    def aiohttp(self):
+    def aiohttp_text(self):
+        return self.aiohttp(as_text=True)
+
+    def aiohttp(self, as_text=False):
         async def start():
             return aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=trust()))
 
@@ -112,6 +108,8 @@ class Contenders:
 
         async def get(url):
             async with session.get(url) as response:
+                if as_text:
+                    return response.headers["ETag"] and await response.text()
                 return await response.read()
 
         return get
@@ -120,27 +118,26 @@ class Contenders:
 NAMES = {
     "ssrfguard": "ssrfguard",
     "async_ssrfguard": "ssrfguard",
-    "httpcore": "bare httpcore connections",
     "no_io": "httpx's client with no I/O at all",
     "safehttpx": "safehttpx",
     "httpx": "unguarded httpx",
     "httpx2": "unguarded httpx2",
     "aiohttp": "unguarded aiohttp",
+    "aiohttp_text": "unguarded aiohttp",
 }
 # Title, our contender, its peers, page size, at once, fetches in a round, mode
 ROWS = [
     ("`Fetcher`, 1 kB, keep-alive", "fetcher", "ssrfguard httpx", 1000, 1, 500, None),
-    ("`AsyncFetcher`, 1 kB, one at a time", "async_fetcher", "async_ssrfguard aiohttp", 1000, 1, 400, None),
-    ("`AsyncFetcher`, 1 kB, 50 at once", "async_fetcher", "async_ssrfguard httpx2 httpcore aiohttp", 1000, 50, 500, None),
-    ("the same, in a client's first seconds", "async_fetcher", "async_ssrfguard httpx2", 1000, 50, 500, NEW_CLIENTS),
-    ("`AsyncFetcher`, 100 kB, 50 at once", "async_fetcher", "httpx2 aiohttp", 100_000, 50, 500, None),
-    ("`AsyncSafeTransport`, 1 kB, 50 at once", "async_transport", "async_ssrfguard no_io", 1000, 50, 500, None),
-    ("the same, in a client's first seconds", "async_transport", "async_ssrfguard", 1000, 50, 500, NEW_CLIENTS),
-    ("`AsyncFetcher`, 100 kB, a new host each time, 20 at once", "async_fetcher", "async_ssrfguard aiohttp", 100_000, 20, 200, NEW_HOSTS),
-    ("`safe_fetch(url)` called repeatedly, 1 kB", "safe_fetch", "safehttpx", 1000, 1, 300, None),
-    ("`SafeTransport`, 1 kB, keep-alive", "transport", "ssrfguard httpx", 1000, 1, 500, None),
-    ("`Client`, 1 kB, keep-alive", "client", "ssrfguard httpx", 1000, 1, 500, None),
+    ("`AsyncFetcher`, 1 kB, one at a time", "async_fetcher", "aiohttp async_ssrfguard", 1000, 1, 400, None),
+    ("`AsyncFetcher`, 1 kB, 50 at once", "async_fetcher", "aiohttp httpx2 async_ssrfguard", 1000, 50, 500, None),
+    ("the same, reading a header and the text", "async_fetcher_text", "aiohttp_text", 1000, 50, 1000, None),
+    ("`AsyncFetcher`, 100 kB, 50 at once", "async_fetcher", "aiohttp httpx2", 100_000, 50, 500, None),
+    ("`AsyncFetcher`, 100 kB, a new host each time, 20 at once", "async_fetcher", "aiohttp async_ssrfguard", 100_000, 20, 200, NEW_HOSTS),
     ("`Fetcher`, 100 kB, a new host each time", "fetcher", "ssrfguard httpx", 100_000, 1, 100, NEW_HOSTS),
+    ("`safe_fetch(url)` called repeatedly, 1 kB", "safe_fetch", "httpx safehttpx", 1000, 1, 300, None),
+    ("`SafeTransport`, 1 kB, keep-alive", "transport", "httpx ssrfguard", 1000, 1, 500, None),
+    ("`Client`, 1 kB, keep-alive", "client", "httpx", 1000, 1, 500, None),
+    ("`AsyncSafeTransport`, 1 kB, 50 at once", "async_transport", "httpx2 async_ssrfguard no_io", 1000, 50, 500, None),
     ("httpx2 `AsyncClient`, 1 kB, 50 at once", "async_transport2", "httpx2", 1000, 50, 500, None),
 ]  # fmt: skip
 
@@ -168,18 +165,14 @@ def measure(site, title, ours, peers, size, at_once, count, mode):
     fresh = (site.url(f"page{size}", f"host{number}") for number in itertools.count())
     urls = fresh if mode == NEW_HOSTS else itertools.repeat(url)
 
-    def measured(rounds):
-        with asyncio.Runner() as runner, contextlib.ExitStack() as stack:
-            contenders = Contenders(site, stack, runner)
-            work = [
-                workload(getattr(contenders, name)(), runner, urls, size, at_once, fetches)
-                for name in [ours, *peers.split()]
-                for fetches in [10 if name == "safehttpx" else count]
-            ]
-            return interleaved(work, rounds)
-
-    runs = [measured(1) for _ in range(ROUNDS)] if mode == NEW_CLIENTS else [measured(ROUNDS)]
-    our_cost, *costs = medians(runs)
+    with asyncio.Runner() as runner, contextlib.ExitStack() as stack:
+        contenders = Contenders(site, stack, runner)
+        work = [
+            workload(getattr(contenders, name)(), runner, urls, size, at_once, fetches)
+            for name in [ours, *peers.split()]
+            for fetches in [10 if name == "safehttpx" else count]
+        ]
+        our_cost, *costs = interleaved(work, ROUNDS)
     for peer, cost in zip(peers.split(), costs, strict=True):
         figures = [f"{each.cpu * 1e6:,.0f} ({each.wall * 1e6:,.0f})" for each in (our_cost, cost)]
         print_row(title, NAMES[peer], *figures, f"{cost.cpu / our_cost.cpu:.2f}")

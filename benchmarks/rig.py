@@ -31,6 +31,15 @@ http {{
     listen 127.0.0.1:{port} ssl backlog=4096;
     ssl_certificate cert.pem; ssl_certificate_key cert.pem; ssl_protocols TLSv1.3;
     root www;
+    # With its own eight, that makes 16 headers.
+    add_header Cache-Control "public, max-age=3600";
+    add_header Vary Accept-Encoding;
+    add_header Strict-Transport-Security "max-age=31536000; includeSubDomains";
+    add_header X-Content-Type-Options nosniff;
+    add_header X-Frame-Options SAMEORIGIN;
+    add_header Referrer-Policy strict-origin-when-cross-origin;
+    add_header Content-Security-Policy "default-src 'self'; img-src *";
+    add_header X-Request-Id $request_id;
     location /gzip {{ gzip_static always; }}
   }}
 }}

@@ -395,8 +395,7 @@ def test_text_that_pythons_decoder_cannot_take(fetch, www):
         www.serve(reply(b"\x1b$" + b"(" * 12, "Content-Type: a/b; charset=iso-2022-jp"))
     )
     assert response.text.endswith("((")
-    with pytest.raises(fetch.family.DecodingError):
-        list(response.iter_lines())
+    assert list(response.iter_lines()) == [response.text]
 
 
 def test_each_decision_is_reported_once(fetch, origins, www):

@@ -86,7 +86,7 @@ class TextDecoder:
         held, label = self._held, self._content_type
         declaration = _XML_DECLARATION.match(held) if self._is_bare_xml else None
         if self._is_bare_html:
-            evidence = held
+            evidence = held + b" " * held[-1:].isalpha()  # w3lib 2.6 panics on a final "<meta"
         elif declaration:
             evidence = held[: declaration.end()]
         else:

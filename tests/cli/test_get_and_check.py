@@ -73,7 +73,7 @@ def test_a_terminal_gets_a_progress_bar_and_no_escape_sequences(www, tmp_path):
         (reply(), ["--allow-scheme", "https"], 3, "allow_schemes"),
         (reply(), ["--budget-bytes", 1], 4, "budget_bytes=1"),
         (10, ["--budget-seconds", 0.1], 4, "budget_seconds=0.1"),
-        (HANG_UP, [], 5, "disconnected"),
+        (HANG_UP, [], 5, "without a reply"),
     ],
 )
 def test_each_failure_has_its_exit_code_and_one_line(run, www, script, flags, code, words):

@@ -34,7 +34,7 @@ def test_progress_is_reported(download, tmp_path):
 @pytest.mark.parametrize(
     "script",
     [
-        [reply(LARGE)[:-1], HANG_UP],
+        [reply(LARGE)[:-12], HANG_UP],
         [head(CHUNKED), Repeat(chunk(LARGE))],
         [reply(status=404)],
         [reply(gzip.compress(LARGE)[:-1], GZIP)],

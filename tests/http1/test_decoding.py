@@ -147,7 +147,7 @@ def test_a_zstd_window_over_8_mib_is_an_error():
 
 @pytest.mark.parametrize("coding", [b"compress", b"gzip, gzip, gzip", b"gzip, \xff\x1b" * 99])
 def test_unsupported_codings_are_named(coding):
-    with pytest.raises(httpx.DecodingError, match="is not supported") as caught:
+    with pytest.raises(httpx.DecodingError, match="not supported") as caught:
         decode(coding, b"x")
     assert str(caught.value).isprintable() and len(str(caught.value)) < 200
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from safefetch import BudgetExceeded, Decision
 from safefetch.decisions import report_allow, report_refusal
+from safefetch.errors import Phase
 from safefetch.http1.text import decode_text
 from safefetch.rules import budget as budget_module
 from safefetch.rules.budget import Budget, Caps
@@ -25,14 +26,19 @@ def test_a_steps_timeout_is_clamped_to_the_deadline(monkeypatch):
     clock = iter([100, 101, 101, 104, 104, 105, 0, 1e9])
     monkeypatch.setattr(budget_module, "monotonic", lambda: next(clock))
     budget = Budget(Caps(budget_seconds=5), URL)
-    assert [budget.until(), budget.until(2), budget.until(2), budget.until(0)] == [
+    assert [
+        budget.until(Phase.SEND),
+        budget.until(Phase.SEND, 2),
+        budget.until(Phase.SEND, 2),
+        budget.until(Phase.SEND, 0),
+    ] == [
         105,
         103,
         105,
         104,
     ]
     with refused("deadline", r"budget_seconds=5\.$") as caught:
-        budget.until()
+        budget.until(Phase.SEND)
     assert isinstance(caught.value, httpx.TimeoutException)
     assert Budget(Caps(budget_seconds=None), URL).until() == inf
 
