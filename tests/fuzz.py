@@ -20,11 +20,13 @@ with atheris.instrument_imports(include=["safefetch"]):
     from safefetch.rules.framing import Framing, TooMuchFraming
 
     from safefetch import Blocked, Policy, PolicyError
+    from safefetch.http1.framing import BadMessage
+    from safefetch.http1.requests import RequestParser, plain_destination, tunnel_destination
+    from safefetch.http1.responses import ResponseParser
     from safefetch.proxy.config import parse_config
-    from safefetch.proxy.parsing import RequestParser, ResponseParser
     from safefetch.rules.client_hello import read_hello
     from safefetch.rules.cookies import ChainJar
-    from safefetch.rules.forwarding import BadMessage, plain_destination, tunnel_destination
+    from safefetch.rules.forwarding import passed_to_client
     from safefetch.rules.patterns import parse_pattern
     from safefetch.rules.url import parse_url
     from safefetch.sandbox import messages
@@ -83,8 +85,9 @@ def proxy_response(data):
         for piece in halves(data):
             parser.buffer += piece
             while not parser.in_body and (response := parser.next_response(b"GET")):
-                assert b"\r\nproxy-status" not in response.head.lower()
-                assert response.head.count(b"\n") == response.head.count(b"\r\n")
+                lines = passed_to_client(response.lines, response.lower_lines)
+                assert b"\r\nproxy-status" not in lines.lower()
+                assert lines.count(b"\n") == lines.count(b"\r\n")
             if parser.in_body:
                 parser.next_body()
 

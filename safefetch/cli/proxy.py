@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from math import inf
 from pathlib import Path
-from typing import Any
 
 from safefetch.cli.options import add_policy_options, add_upstream_options, with_policy_flags
 from safefetch.errors import PolicyError
 from safefetch.proxy.config import Config, parse_config
-from safefetch.proxy.service import Service, listen_on
-from safefetch.proxy.worker import run_loop
+from safefetch.proxy.daemon.service import Service, listen_on
+from safefetch.proxy.daemon.worker import run_loop
 from safefetch.rules.policy import Policy, read_toml
 
 
@@ -50,44 +50,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.workers < 1:
         raise ValueError("--workers must be 1 or more")
+    if args.workers > 1 and sys.platform == "win32":
+        raise ValueError("--workers must be 1 on Windows, which cannot hand a socket to a child")
     if not 0 <= args.drain_seconds < inf:
         raise ValueError("--drain-seconds must be 0 or more")
     with ExitStack() as sockets:
         listener = sockets.enter_context(listen_on(args.listen))
         admin = sockets.enter_context(listen_on(args.admin)) if args.admin else None
-        service = Service(_Loader(args).load, listener, admin, args.workers, args.drain_seconds)
+        service = Service(lambda: _load(args), listener, admin, args.workers, args.drain_seconds)
         run_loop(service.run)
     return 0
 
 
-class _Loader:
-    """Reads the file, at the start and on each reload, and applies the flags to it."""
-
-    def __init__(self, args: argparse.Namespace) -> None:
-        self._args = args
-        self._had_settings = False
-
-    def load(self) -> Config:
-        args = self._args
-        table = {} if args.policy is None else read_toml(args.policy)
-        if self._had_settings and not table:
-            # Caught halfway through being saved, it would read as "any public host".
-            raise PolicyError(f"{args.policy}: the file is empty")
-        with_policy_flags(Policy(), args)  # so that a bad flag is not laid to the file
-        try:
-            config = parse_config(
-                self._with_flags(table),
-                Path(args.policy or "").parent,
-                lambda policy: with_policy_flags(policy, args),
-            )
-        except PolicyError as error:
-            raise PolicyError(f"{args.policy}: {error}" if table else str(error)) from None
-        self._had_settings = bool(table)
-        return config._replace(access=replace(config.access, open_relay=args.open_relay))
-
-    def _with_flags(self, table: dict[str, Any]) -> dict[str, Any]:
-        args = self._args
-        if args.proxy:
-            table = {key: value for key, value in table.items() if key != "proxy_env"}
-        names = ("report_only", "proxy", "proxy_resolves")
-        return table | {name: getattr(args, name) for name in names if getattr(args, name)}
+def _load(args: argparse.Namespace) -> Config:
+    """Read the file, at the start and on each reload, and apply the flags to it."""
+    table = {} if args.policy is None else read_toml(args.policy)
+    with_policy_flags(Policy(), args)  # so that a bad flag is not laid to the file
+    if args.proxy:
+        table.pop("proxy_env", None)
+    names = ("report_only", "proxy", "proxy_resolves")
+    table |= {name: getattr(args, name) for name in names if getattr(args, name)}
+    try:
+        directory = Path(args.policy or "").parent
+        config = parse_config(table, directory, lambda policy: with_policy_flags(policy, args))
+    except PolicyError as error:
+        raise PolicyError(f"{args.policy}: {error}" if args.policy else str(error)) from None
+    return config._replace(access=replace(config.access, open_relay=args.open_relay))

@@ -34,7 +34,7 @@ class TlsStream(Stream):
             context, self._unchecked_name = twin, name
         self.session = context.wrap_bio(self.incoming, self.outgoing, server_hostname=name)
         self._lock = threading.RLock()  # OpenSSL runs without the GIL
-        self._has_ended = self._is_writing = False
+        self.has_ended = self._is_writing = False
         # OpenSSL keeps part of a record to itself, so the records are followed here.
         self._record_left, self._header = 0, b""
 
@@ -62,30 +62,31 @@ class TlsStream(Stream):
 
     async def borrow(self, until: float, size: int) -> memoryview:
         while True:
-            if self.incoming.pending and not self._has_ended and (data := self._decrypt()):
+            if self.incoming.pending and not self.has_ended and (data := self._decrypt()):
                 return data
-            if self._has_ended:
+            if self.has_ended:
                 return scratch.buffer[:0]
             if self.outgoing.pending or monotonic() >= until:
                 await self._flush(until)
-            if received := await self._inner.borrow(until, size):
-                self._take_in(received)
-            elif self._record_left or self._header:
-                why = "the connection was cut in the middle of a TLS record"
-                raise ssl.SSLEOFError(ssl.SSL_ERROR_EOF, why)
-            else:  # many servers close without close_notify, and browsers accept that
-                self._has_ended = True
+            self._take_in(await self._inner.borrow(until, size))
 
     async def write(self, data: bytes, until: float) -> None:
-        with self._lock:
-            self._is_writing = True
-            self.session.write(data)
-            records = self.outgoing.read()
-        await self._inner.write(records, until)
+        self._is_writing = True
+        await self._inner.write(self.encrypt(data), until)
         self._is_writing = False
 
+    def encrypt(self, data: bytes) -> bytes:
+        """With `decrypt`, for the proxy, which reads and writes the socket itself."""
+        with self._lock:
+            self.session.write(data)
+            return self.outgoing.read()
+
+    def decrypt(self, received: bytes) -> bytes:
+        self._take_in(received)
+        return bytes(self._decrypt())
+
     def has_input(self) -> bool:
-        return bool(self._has_ended or self._record_left or self._header or self._inner.has_input())
+        return bool(self.has_ended or self._record_left or self._header or self._inner.has_input())
 
     def close(self) -> None:
         self._inner.close()
@@ -100,6 +101,11 @@ class TlsStream(Stream):
             raise ssl.SSLCertVerificationError(ssl.SSL_ERROR_SSL, why)
 
     def _take_in(self, data: bytes | memoryview) -> None:
+        if not data:
+            if self._record_left or self._header:
+                why = "the connection was cut in the middle of a TLS record"
+                raise ssl.SSLEOFError(ssl.SSL_ERROR_EOF, why)
+            self.has_ended = True  # many servers close without close_notify; browsers accept that
         self.incoming.write(data)
         at, size = self._record_left, len(data)
         while at < size:
@@ -119,7 +125,7 @@ class TlsStream(Stream):
             with self._lock:
                 while incoming.pending:
                     if not (size := read(_RECORD_SIZE, buffer[filled:])):
-                        self._has_ended = True
+                        self.has_ended = True
                         break
                     filled += size
         except ssl.SSLWantReadError:

@@ -1,75 +1,132 @@
-"""A connected socket with callbacks, and a backlog for what it cannot send yet."""
+"""A connected socket that reads ahead once, and keeps what it cannot send yet.
+
+This is all the flow control there is. A channel stops reading until what it has `received` is
+taken, and nobody writes to a channel that has a `backlog`. So a slow reader holds its sender back.
+"""
 
 from __future__ import annotations
 
+import os
 import socket
 import struct
-from abc import ABC, abstractmethod
+import sys
 from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 
-from safefetch.net.stream import READ_SIZE
-from safefetch.proxy.poller import READ, WRITE, Poller
+from safefetch.net.stream import READ_SIZE, Stream
+from safefetch.net.tls import TlsStream
+from safefetch.proxy.poller import READ, WRITE, Poller, SocketTask, Stop
 
-_SIP_SIZE = 4096
-_RESET_ON_CLOSE = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+if sys.platform == "linux":
+    import fcntl
+
+_SMALL_READ_SIZE = 4096
+_SPLICE_BYTES = 256 * 1024
+_PIPE_BYTES = 1024 * 1024
+_NO_LINGER = struct.pack("hh" if sys.platform == "win32" else "ii", 1, 0)
+_SIOCOUTQNSD = 0x894B  # Linux: the bytes of a socket's buffer that have not left yet
 
 
-class Channel(ABC):
-    """Whoever writes to it stops while it has a `backlog`, so that holds one read at most."""
+def reset_on_close(sock: socket.socket) -> None:
+    with suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
 
-    def __init__(self, sock: socket.socket, poller: Poller) -> None:
-        self.socket = sock
-        self.descriptor = sock.fileno()
-        self.watching = 0
-        self.backlog = b""
-        self.has_ended = False  # the peer will send no more
-        self.is_broken = False  # the peer will take no more
-        self.is_closed = False
-        self.sips = False  # reads little in each turn, so that costly input delays nobody else
-        self.move_in_bulk: Callable[[], int] | None = None  # in place of reads, until it gives 0
-        self._poller = poller
-        self._is_done_writing = False
 
-    @abstractmethod
-    def on_data(self, data: bytes) -> None: ...
+class Channel:
+    """Wakes `task` whenever one of its public attributes may have changed."""
 
-    @abstractmethod
-    def on_end(self) -> None: ...
+    address: str | None = None  # of a server, unless an upstream proxy resolves
+    received = backlog = b""
+    has_ended = False  # nothing more will be read
+    is_broken = False  # by a reset, so the end is not a clean one and writes are discarded
+    is_mid_stream = False  # what it was sent has no framing, so only a reset can show a cut
+    reads_little = False  # in each turn, so that costly input delays nobody else
+    splice: Callable[[], bool] | None = None  # in place of reads, until it moves nothing
+    watching = 0
+    _is_done_writing = False
 
-    @abstractmethod
-    def on_lost(self) -> None:
-        """Nothing more can be read, and it was not a clean end."""
+    def __init__(
+        self, sock: socket.socket, poller: Poller, task: SocketTask, count: Callable[[int], None]
+    ) -> None:
+        """`count` is told the size of each read, 0 for the end. If it raises, the task stops."""
+        self.socket, self.descriptor = sock, sock.fileno()
+        self.count, self.last_active = count, monotonic()
+        self._poller, self._task = poller, task
+        poller.watch(self, READ)
 
-    @abstractmethod
-    def on_flushed(self) -> None:
-        """The backlog has gone: it was sent, or the channel `is_broken`."""
+    def take(self) -> bytes:
+        data, self.received = self.received, b""
+        if not (self.watching & READ or self.has_ended):
+            self._poller.watch(self, self.watching | READ)
+        return data
 
-    @abstractmethod
-    def on_fault(self, error: Exception) -> None: ...
-
-    def on_readable(self) -> None:
-        if self.move_in_bulk is not None:
-            if self.move_in_bulk():
-                return
-            self.move_in_bulk = None
+    def write(self, data: bytes) -> None:
+        """A failure is left in the backlog, to be met on the next turn."""
         try:
-            data = self.socket.recv(_SIP_SIZE if self.sips else READ_SIZE)
+            sent = 0 if self.backlog else self.socket.send(data)
+        except OSError:
+            sent = 0
+        if sent < len(data) and not self.is_broken:
+            self.backlog += data[sent:]
+            self._poller.watch(self, self.watching | WRITE)
+
+    def write_end(self) -> None:
+        """End the stream cleanly, once the backlog has gone."""
+        self._is_done_writing, self.is_mid_stream = True, False
+        if not self.backlog:
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_WR)
+
+    def has_unsent(self) -> bool:
+        """Whether a reset now would lose bytes that were written."""
+        if sys.platform == "linux" and not (self.backlog or self.is_broken):
+            with suppress(OSError):
+                return any(fcntl.ioctl(self.descriptor, _SIOCOUTQNSD, bytes(4)))
+        return bool(self.backlog)
+
+    def close(self) -> None:
+        """With a reset, if what the peer has had is not the whole."""
+        self._poller.watch(self, 0)
+        if self.backlog or self.is_mid_stream:
+            reset_on_close(self.socket)
+        self.socket.close()
+        self.has_ended, self.splice = True, None
+
+    def on_ready(self, events: int) -> None:
+        self.last_active = monotonic()
+        try:
+            if events != READ and self.watching & WRITE:
+                self._flush()
+            if events != WRITE and self.watching & READ:
+                self._read()
+        except (Exception, Stop) as error:
+            self._task.stop(error.error if isinstance(error, Stop) else error)
+        else:
+            self._task.wake()
+        if self.received and self.watching & READ:
+            self._poller.watch(self, self.watching & WRITE)
+
+    def _read(self) -> None:
+        if self.splice is not None and self.splice():
+            return
+        self.splice = None
+        try:
+            data = self._receive(_SMALL_READ_SIZE if self.reads_little else READ_SIZE)
         except BlockingIOError:
             return
         except OSError:
-            self.on_lost()
-            return
-        if data:
-            self.on_data(data)
-        elif self.is_broken:  # the failed write took the error that this read would have had
-            self.on_lost()
-        else:
+            data, self.is_broken = b"", True
+        if not data:
             self.has_ended = True
             self._poller.watch(self, self.watching & WRITE)
-            self.on_end()
+        self.count(len(data))
+        self.received += data
 
-    def on_writable(self) -> None:
+    def _receive(self, size: int) -> bytes:
+        return self.socket.recv(size)
+
+    def _flush(self) -> None:
         try:
             self.backlog = self.backlog[self.socket.send(self.backlog) :]
         except BlockingIOError:
@@ -80,38 +137,78 @@ class Channel(ABC):
             self._poller.watch(self, self.watching & READ)
             if self._is_done_writing:
                 self.write_end()
-            self.on_flushed()
+
+
+class _TlsChannel(Channel):
+    """To an https upstream proxy."""
+
+    tls: TlsStream
 
     def write(self, data: bytes) -> None:
-        """Never calls back. A failure is left in the backlog, to be met on the next turn."""
-        if self.backlog:
-            self.backlog += data
-            return
-        try:
-            sent = self.socket.send(data)
-        except OSError:
-            sent = 0
-        if sent < len(data) and not (self.is_closed or self.is_broken):
-            self.backlog = data[sent:]
-            self._poller.watch(self, self.watching | WRITE)
+        super().write(self.tls.encrypt(data))
 
-    def write_end(self) -> None:
-        self._is_done_writing = True
-        if not self.backlog:
+    def _receive(self, size: int) -> bytes:
+        data = self.tls.decrypt(self.socket.recv(size))
+        if self.tls.has_ended:  # perhaps by close_notify, behind data: make the next read say so
             with suppress(OSError):
-                self.socket.shutdown(socket.SHUT_WR)
+                self.socket.shutdown(socket.SHUT_RD)
+        elif not data:
+            raise BlockingIOError
+        return data
 
-    def set_reading(self, is_wanted: bool) -> None:
-        is_reading = is_wanted and not (self.has_ended or self.is_closed)
-        self._poller.watch(self, self.watching & WRITE | is_reading)
 
-    def close_socket(self, reset: bool = False) -> None:
-        """A reset tells the peer that what it has had is not the whole."""
-        if not self.is_closed:
-            self.is_closed, self.backlog, self.move_in_bulk = True, b"", None
-            if self.watching:
-                self._poller.watch(self, 0)
-            if reset:
-                with suppress(OSError):
-                    self.socket.setsockopt(*_RESET_ON_CLOSE)
-            self.socket.close()
+def channel_to(
+    stream: Stream, poller: Poller, task: SocketTask, count: Callable[[int], None]
+) -> Channel:
+    """Take over a stream that `dial` opened."""
+    if isinstance(stream, TlsStream):
+        channel: Channel = (secured := _TlsChannel(stream.socket, poller, task, count))
+        secured.tls = stream
+    else:
+        channel = Channel(stream.socket, poller, task, count)
+    channel.address, channel.received = stream.address, stream.early_data
+    return channel
+
+
+class Splicer:
+    """Moves bulk data from socket to socket inside the kernel, on Linux.
+
+    One pipe serves every tunnel, since `move` leaves it empty or else discards it.
+    """
+
+    def __init__(self) -> None:
+        self._pipe: tuple[int, ...] = ()
+
+    def move(self, source: Channel, sink: Channel) -> bool:
+        """Whether any bytes were moved. If not, an ordinary read finds out why."""
+        if sys.platform != "linux" or sink.backlog or source.received:
+            return False
+        try:
+            if not self._pipe:
+                self._pipe = os.pipe()
+                with suppress(OSError):  # over the user's quota, it keeps the default size
+                    fcntl.fcntl(self._pipe[0], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            outlet, inlet = self._pipe
+            left = os.splice(source.descriptor, inlet, _SPLICE_BYTES, flags=os.SPLICE_F_NONBLOCK)
+        except OSError as error:
+            # A socket reports a fault only once, and the next read would see a clean end.
+            source.is_broken |= bool(self._pipe) and not isinstance(error, BlockingIOError)
+            return False
+        if not left:
+            return False
+        try:
+            source.count(left)
+            with suppress(OSError):
+                left -= os.splice(outlet, sink.descriptor, left, flags=os.SPLICE_F_NONBLOCK)
+            if left:
+                sink.write(rest := os.read(outlet, left))
+                left -= len(rest)
+        finally:
+            if left:
+                self.close()
+        return True
+
+    def close(self) -> None:
+        pipe, self._pipe = self._pipe, ()
+        for descriptor in pipe:
+            os.close(descriptor)

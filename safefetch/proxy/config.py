@@ -45,8 +45,6 @@ def parse_config(
     for name, entry in _get(table, "clients", dict[str, Any]()).items():
         with _within(f"[clients.{printable(name, limit=70)}]"):
             clients.append(_client(name, entry, policy, report_only, directory))
-    if "clients" in table and not clients:
-        raise PolicyError("[clients] is empty; define one, or remove it to serve unnamed clients")
     limits = _get(table, "limits", dict[str, Any]())
     with _within("[limits]"):
         check_keys(limits, [field.name for field in fields(Limits)])
@@ -57,6 +55,7 @@ def parse_config(
         report_only,
         proxy=_upstream(table),
         proxy_resolves=_get(table, "proxy_resolves", False),
+        named_only="clients" in table and not clients,
     )
     return Config(access, checked_limits)
 

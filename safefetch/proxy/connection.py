@@ -1,343 +1,420 @@
-"""One client's connection: its requests in order, its flow control and its deadlines."""
+"""One client's connection, from its first byte to its close. An audit starts here.
+
+`_serve` is one coroutine. For each request it calls `_admit`, which makes every check that needs
+no lookup, and `_dial`, which resolves, judges and connects. Only then does a `Tunnel` or a
+`PlainExchange` move any bytes. Whatever ends a connection early (a refusal, a limit, a reload, a
+shutdown) is an exception in that coroutine, and `_fail` reports it.
+"""
 
 from __future__ import annotations
 
 import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from math import inf
 from time import monotonic
 
-import httpx
-
-from safefetch.decisions import logger
 from safefetch.errors import Blocked, BudgetExceeded, Reason
-from safefetch.proxy import replies
-from safefetch.proxy.channel import Channel
-from safefetch.proxy.exchange import Exchange
-from safefetch.proxy.hub import Hub
-from safefetch.proxy.origin import Origin
-from safefetch.proxy.parsing import RequestParser, ResponseParser
-from safefetch.proxy.poller import READ
-from safefetch.proxy.replies import Fault
+from safefetch.http1.framing import BadMessage
+from safefetch.http1.requests import (
+    RequestHead,
+    RequestParser,
+    plain_destination,
+    site_inside_tunnel,
+    tunnel_destination,
+)
+from safefetch.proxy.channel import Channel, Splicer, channel_to
+from safefetch.proxy.checks import Authenticator, ClientChecks
+from safefetch.proxy.decision_log import DecisionLog, Subject
+from safefetch.proxy.exchange import NoResponse, PlainExchange
+from safefetch.proxy.limits import Limits
+from safefetch.proxy.poller import Poller, SocketTask, Stop, next_event
+from safefetch.proxy.replies import ErrorReply, reply_for
+from safefetch.proxy.slots import Slots
 from safefetch.proxy.tunnel import Tunnel
-from safefetch.rules.forwarding import BadMessage, Request, plain_destination, tunnel_destination
+from safefetch.rules.chain import IDEMPOTENT_METHODS
+from safefetch.rules.tunnels import check_site
 from safefetch.rules.url import Url
 
 # Connections to servers belong to one client connection, so no client gets another's bytes.
-MAX_IDLE_ORIGINS = 4
-IDLE_ORIGIN_SECONDS = 30.0
+MAX_IDLE_SERVERS = 4
+IDLE_SERVER_SECONDS = 30.0
 LINGER_SECONDS = 5.0
 QUIET_SECONDS = 1.0
 
 
-class Connection(Channel):
-    def __init__(self, sock: socket.socket, peer: str, hub: Hub) -> None:
-        super().__init__(sock, hub.poller)
-        self.hub = hub
-        self.caller: tuple[str | None, str] = (None, peer)
-        self.requests = RequestParser(hub.limits.max_header_bytes)
-        self.responses = ResponseParser()
-        self.relay: Exchange | Tunnel | None = None
-        self._tunnel: Tunnel | None = None  # the relay, once it is an open tunnel
-        self._request: Request | None = None
-        self._url: Url | None = None
-        self._idle_origins: dict[Url, Origin] = {}
-        self._bytes = 0
-        self._started = self._last_progress = monotonic()
-        self._awaits_head = True  # the first one, or the rest of one that has begun
-        self._is_closing = False
+@dataclass(eq=False)
+class Shared:
+    """What the connections of one proxy have in common. A reload replaces the first two."""
 
-    # What happens to the socket
+    authenticator: Authenticator
+    limits: Limits
+    log: DecisionLog
+    slots: Slots[Connection] = field(default_factory=Slots)
+    splicer: Splicer = field(default_factory=Splicer)
+    bytes_up: int = 0
+    bytes_down: int = 0
+    is_draining: bool = False
 
-    def on_data(self, data: bytes) -> None:
-        if self._is_closing:
-            return
-        if self.relay is None:
-            self.hub.bytes_up += len(data)
-            self._bytes += len(data)  # held against the caps once the head says where it is for
-            if not self._awaits_head:
-                self._awaits_head, self._last_progress = True, monotonic()
-        elif not self.count_upload(len(data)):
-            return
-        if self._tunnel is not None:
-            self._tunnel.from_client(data)
-        else:
-            self.requests.buffer += data
-            self.advance()
 
-    def on_end(self) -> None:
-        if self._is_closing:
-            self._close_if_flushed()
-        elif self._tunnel is not None:
-            self._tunnel.client_ended()
-        else:
-            self.advance()
-        if self.relay is not None:
-            # A half-close and a client that has gone look alike until something is sent to it.
-            self._last_progress = monotonic()
-            self.hub.set_abandoned(self, not self.backlog)
+class _Reloaded(Exception):
+    """The policy changed while a server was being dialled."""
 
-    def on_lost(self) -> None:
-        self.abort()
 
-    def on_flushed(self) -> None:
-        self._last_progress = monotonic()
-        if self.is_broken:
-            self.abort()
-        elif self._is_closing:
-            self._close_if_flushed()
-        elif self.relay is None:
-            self.advance()
-        elif self.relay.origin is not None:
-            self.relay.origin.set_reading(True)
+class Connection:
+    _request: RequestHead | None = None  # the one in progress, as are the next five
+    _url: Url | None = None  # where it goes
+    _checks: ClientChecks | None = None
+    _server: Channel | None = None
+    _exchange: PlainExchange | None = None
+    _tunnel: Tunnel | None = None
+    _connect: RequestHead | None = None  # the CONNECT, once its tunnel is open
+    _site: Url | None = None  # what a plain request inside that tunnel asks for
+    _is_dialling = _is_closing = False
+    _bytes = 0
 
-    def on_fault(self, error: Exception) -> None:
-        self.fail_with(error)
+    def __init__(
+        self, sock: socket.socket, peer: str, shared: Shared, poller: Poller, first: bytes = b""
+    ) -> None:
+        """`first` is a CONNECT request that stands for the known destination of `sock`."""
+        self._peer, self._shared, self._poller = peer, shared, poller
+        self._is_transparent = bool(first)
+        self._requests = RequestParser(shared.limits.max_header_bytes)
+        self._requests.buffer = first
+        self._idle_servers: dict[Url, Channel] = {}
+        self._task = SocketTask(self._serve())
+        self.client = Channel(sock, poller, self._task, self._count_upload)
+        self._started = self.client.last_active
 
-    # What a relay calls
-
-    def advance(self) -> None:
-        """Act on what the client has sent, and read on only if there is room for more."""
-        parser = self.requests
-        if self.relay is None and parser.buffer and not self.backlog:
-            request = parser.next_request()
-            if request is not None:
-                self._begin(request)
-        if self._is_closing or self._tunnel is not None:
-            return
-        relay = self.relay
-        if relay is None:
-            has_room = is_starved = not self.backlog
-        elif parser.in_body and relay.origin is not None and not relay.origin.backlog:
-            assert isinstance(relay, Exchange)
-            relay.send_body(parser.next_body(), not parser.in_body)
-            if self.relay is not relay:
-                return
-            has_room, is_starved = not relay.origin.backlog, parser.in_body
-        else:
-            has_room, is_starved = not parser.buffer, False
-        if self.has_ended and is_starved:
-            self.close()
-        elif has_room != self.watching & READ:
-            self.set_reading(has_room)
-
-    def become_tunnel(self, tunnel: Tunnel) -> None:
-        self._tunnel = tunnel
-        if early := self.requests.buffer:
-            self.requests.buffer = b""
-            self.set_reading(True)
-            tunnel.from_client(early)
-        if self.has_ended and not self._is_closing:
-            tunnel.client_ended()
-
-    def count_upload(self, size: int) -> bool:
-        """Whether these bytes may pass. If not, the connection has been failed."""
-        self.hub.bytes_up += size
-        return self._spend(size)
-
-    def count_download(self, size: int) -> bool:
-        self.hub.bytes_down += size
-        return self._spend(size)
-
-    def finish_request(self, exchange: Exchange, reusable: Origin | None) -> None:
-        self.relay = self._request = self._url = None
-        if reusable is None:
-            self.responses = ResponseParser()
-        else:
-            if len(self._idle_origins) >= MAX_IDLE_ORIGINS:
-                self._idle_origins.pop(next(iter(self._idle_origins))).close()
-            reusable.expiry = self._last_progress + IDLE_ORIGIN_SECONDS
-            self._idle_origins[exchange.url] = reusable
-        if not exchange.keeps_client or self.hub.is_draining:
-            self.close()
-        elif self.requests.buffer or self.watching != READ:
-            self._awaits_head = bool(self.requests.buffer)
+    async def _serve(self) -> None:
+        shared = self._shared
+        try:
             try:
-                self.advance()
+                shared.slots.admit(self, shared.limits)
+                await self._serve_requests()
+            except Stop as stop:
+                if stop.error is None:
+                    raise
+                self._fail(stop.error)
             except Exception as error:
-                self.fail_with(error)
+                self._fail(error)
+            finally:
+                self._is_closing = True
+                self._end_request()
+                self._close_idle_servers()
+            await self._linger()
+        except Stop:
+            pass
+        finally:
+            self.client.close()
+            shared.slots.release(self)
 
-    def fail_with(self, error: Exception) -> None:
-        if isinstance(error, Blocked):
-            self._refuse(error)
-        elif isinstance(error, BadMessage):
-            self.fail(Fault.of_bad_request(error))
-        elif isinstance(error, httpx.TransportError):
-            self.fail(Fault.of_dialling(error))
+    async def _serve_requests(self) -> None:
+        request = await self._next_request(self._started + self._shared.limits.header_seconds)
+        while True:
+            url, path, waived = self._admit(request)
+            if request.method == b"CONNECT":
+                if await self._serve_tunnel(request, url, waived):
+                    return
+            elif await self._serve_plain(request, url, path, waived):
+                return
+            self._end_request()
+            request = await self._next_request(inf)
+
+    async def _next_request(self, deadline: float) -> RequestHead:
+        client, parser = self.client, self._requests
+        while client.backlog:
+            await next_event()
+        while not (parser.buffer and (request := parser.next_request())):
+            if client.received:
+                parser.buffer += client.take()
+                continue
+            if parser.buffer:
+                deadline = min(deadline, monotonic() + self._shared.limits.header_seconds)
+            if client.has_ended or (self._shared.is_draining and deadline == inf):
+                raise Stop
+            if deadline != inf and monotonic() >= deadline:
+                raise _slow_request() if parser.buffer else Stop
+            await next_event(deadline)
+        return request
+
+    def _admit(self, request: RequestHead) -> tuple[Url, bytes, Blocked | None]:
+        """Who asks, for what, and whether they may. Raises, or returns a destination and path.
+
+        The last value is a refusal that report mode lets pass.
+        """
+        shared, previous, path = self._shared, self._checks, b""
+        self._request = request
+        checks = self._checks = shared.authenticator.find(self._credentials(), self._peer)
+        if self._connect is not None:
+            url = tunnel_destination(self._connect.target)
+            self._site, path = site_inside_tunnel(request)
+        elif request.method == b"CONNECT":
+            url = tunnel_destination(request.target)
         else:
-            logger.error("The proxy failed to handle a request", exc_info=error)
-            self.fail(replies.INTERNAL_ERROR)
+            url, path = plain_destination(request.target)
+        self._url = url
+        if checks is None:
+            raise _needs_credentials(self._credentials())
+        if checks is not previous:
+            self._close_idle_servers()
+            is_shared = shared.authenticator.is_shared
+            shared.slots.assign(self, checks.owner, shared.limits, is_shared)
+        waived = checks.admit(url)
+        if self._site is not None:
+            waived = checks.apply(check_site, url, self._site.name)
+        self._spend(0)
+        return url, path, waived
 
-    def fail(self, fault: Fault) -> None:
-        if not self._is_closing:
-            method = self._request.method if self._request else None
-            self.hub.journal.fail(self.caller, method, self._url, fault)
-            self._reply(fault)
+    async def _dial(self, url: Url, may_forward: bool) -> Channel:
+        """A new connection for the request. A reload meanwhile starts it afresh."""
+        until = monotonic() + self._shared.limits.connect_seconds
+        self._is_dialling = True
+        while True:
+            assert self._checks is not None
+            try:
+                stream = await self._checks.dial(url, until, whole=may_forward)
+                break
+            except Stop as stop:
+                if not isinstance(stop.error, _Reloaded):
+                    raise
+        server = self._server = channel_to(stream, self._poller, self._task, self._count_download)
+        self._is_dialling = False
+        if server.received:
+            self._count_download(len(server.received))
+        return server
 
-    def close(self) -> None:
-        """Send the backlog, then close."""
-        if not self._is_closing:
-            self._stop()
-            if not self.has_ended:
-                # Closing with input unread would reset the connection, and lose our last words.
-                self.write_end()
-                self.set_reading(True)
-                self._last_progress = monotonic()
-            self._close_if_flushed()
+    async def _serve_tunnel(self, request: RequestHead, url: Url, waived: Blocked | None) -> bool:
+        """Whether the connection is finished. If not, plain requests follow inside the tunnel."""
+        if self._connect is not None:
+            raise BadMessage("it asks for a tunnel inside a tunnel")
+        self._close_idle_servers()
+        client, server = self.client, await self._dial(url, may_forward=False)
+        self._allow(waived)
+        if not self._is_transparent:
+            client.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        client.received, self._requests.buffer = self._requests.buffer + client.received, b""
+        assert self._checks is not None
+        self._connect, self._tunnel = request, Tunnel(client, server, url, self._checks)
+        report: Callable[[Blocked], None] = self._allow if waived is None else lambda _: None
+        if await self._tunnel.judge_opening(self._shared.limits.header_seconds, report):
+            await self._tunnel.copy(self._shared.splicer)
+            return True
+        self._keep_server(url)
+        return False
 
-    # What the hub calls
+    async def _serve_plain(
+        self, request: RequestHead, url: Url, path: bytes, waived: Blocked | None
+    ) -> bool:
+        """Whether the connection is finished."""
+        site, may_forward = self._site or url, self._connect is None
+        if site.scheme != "http":
+            raise BadMessage("an https URL needs a CONNECT tunnel")
+        kept = self._server = self._take_idle_server(url)
+        while True:
+            server = kept or await self._dial(url, may_forward)
+            if may_forward or waived or not kept:  # a tunnel's connection was reported already
+                self._allow(waived)
+            assert self._checks is not None
+            checks = self._checks
+            upstream = checks.forwarder_for(url) if may_forward and checks.upstreams else None
+            exchange = self._exchange = PlainExchange(self.client, server, self._requests, request)
+            if self._shared.is_draining:
+                exchange.end_after_this()
+            try:
+                await exchange.run(site, path, upstream)
+                break
+            except NoResponse:
+                # A server may close a kept connection at the very moment that it is used again.
+                is_safe = request.method.decode() in IDEMPOTENT_METHODS
+                if not (kept and is_safe and request.fields.length == 0):
+                    raise
+                server.close()
+                kept = self._server = self._exchange = None
+        if exchange.is_upgraded:
+            self._tunnel = Tunnel(self.client, server, url, checks)
+            await self._tunnel.copy(self._shared.splicer)
+            return True
+        if exchange.keeps_server and checks is self._checks and not exchange.is_last:
+            self._keep_server(url)
+        return exchange.is_last
+
+    def _allow(self, waived: Blocked | None) -> None:
+        assert self._server is not None
+        self._shared.log.allow(self._subject(), self._server.address, waived)
+
+    def _fail(self, error: Exception) -> None:
+        """Report an error, and tell the client in whatever way is still open."""
+        reply, request = reply_for(error), self._request
+        self._shared.log.fail(self._subject(), error, reply)
+        if self._is_transparent and (self._tunnel or not self._connect):
+            self.client.is_mid_stream = True  # it may speak any protocol, so it can only be reset
+        if self.client.is_mid_stream:
+            raise Stop
+        if request is None:
+            self.client.write(reply.encode(b"", with_body=True))
+        elif not (self._tunnel or (self._exchange and self._exchange.has_replied)):
+            self.client.write(reply.encode(request.fields.token, request.method != b"HEAD"))
+
+    async def _linger(self) -> None:
+        """Wait for the client to close. Closing with input unread would lose our last words."""
+        client, slots, deadline = self.client, self._shared.slots, inf
+        if not client.has_ended or client.backlog:
+            client.write_end()
+        while self in slots.clients and (client.backlog or not client.has_ended):
+            if deadline == inf and not client.backlog:
+                deadline = monotonic() + LINGER_SECONDS
+                slots.move(self, None)
+            if monotonic() >= deadline:
+                return
+            client.take()
+            await next_event(deadline)
+
+    # What the proxy calls
+
+    def turn_away(self, reply: ErrorReply) -> None:
+        self._task.stop(reply)
+        self._task.stop()
 
     def abort(self) -> None:
-        is_cut = bool(self.backlog) or (self.relay is not None and self.relay.ends_with_close)
-        if not self._is_closing:
-            self._stop()
-        self.close_socket(reset=is_cut)
-        self.hub.release(self)
+        self._task.stop()
 
-    def turn_away(self) -> None:
-        self.fail(replies.PROXY_IS_FULL)
-        self.abort()
-
-    def drain(self) -> None:
-        """Close now if nothing is in progress. A new connection still gets its first request."""
-        if self.relay is None and not (self._awaits_head or self._is_closing):
-            if self.backlog:
-                self.close()
-            else:
-                self.abort()
+    def drain(self, client_has_gone: bool) -> None:
+        """Close as soon as nothing is in progress. A new connection still gets its request."""
+        client, server = self.client, self._server
+        if self._exchange is not None:
+            self._exchange.end_after_this()
+        self._task.wake()
+        has_nothing_more = client_has_gone and client.has_ended and not client.received
+        if has_nothing_more and server is not None and not server.has_unsent():
+            self._task.stop()
 
     def review(self) -> None:
-        """Apply a new policy to whatever is open."""
-        self._close_idle_origins(inf)
-        if self.relay is not None:
-            gate = self.hub.gates.find(self.relay.request.fields.credentials)
-            if gate is None:
-                self.fail(replies.UNKNOWN_CLIENT)
-                return
-            try:
-                self.relay.review(gate)
-            except Blocked as refusal:
-                self._refuse(refusal)
+        """Judge whatever is open by the policy of a reload."""
+        self._close_idle_servers()
+        if self._url is None:
+            return
+        checks = self._shared.authenticator.find(self._credentials(), self._peer)
+        try:
+            if checks is None:
+                raise _needs_credentials(self._credentials())
+            checks.check_again(self._url, self._server.address if self._server else None)
+            if self._site is not None:
+                checks.apply(check_site, self._url, self._site.name)
+            if self._tunnel is not None and self._exchange is None:
+                self._tunnel.review(checks)
+        except Exception as error:
+            self._task.stop(error)
+        else:
+            self._checks = checks
+            if self._is_dialling:
+                self._task.stop(_Reloaded())
 
     def check_time(self, now: float) -> None:
-        limits = self.hub.limits
-        if self._idle_origins:
-            self._close_idle_origins(now)
-        lifetime = limits.max_connection_seconds
-        if lifetime is not None and now - self._started >= lifetime:
-            if self.relay is None:
-                self.abort()
-            else:
-                self._exceed(Reason.DEADLINE, f"max_connection_seconds={lifetime:g}")
-            return
-        patience = limits.idle_seconds
-        if self._is_closing and not self.backlog:
-            patience = LINGER_SECONDS
-        elif self._awaits_head and not self.backlog:
-            patience = limits.header_seconds
-        elif self.has_ended and not self.backlog:
+        """Called at each tick, which costs less than a timer that moves with every read."""
+        limits, client, server = self._shared.limits, self.client, self._server
+        if self._idle_servers:
+            self._close_idle_servers(unused_since=now - IDLE_SERVER_SECONDS)
+        silence = now - max(client.last_active, server.last_active if server else 0)
+        patience, lifetime = limits.idle_seconds, limits.max_connection_seconds
+        if client.has_ended and not client.backlog:
             patience = min(patience, limits.half_closed_seconds)
-            if now - self._last_progress >= QUIET_SECONDS:
-                self.hub.set_abandoned(self, True)
-        if now - self._last_progress >= patience:
-            self._time_out()
-        elif self._tunnel is not None:
-            self._tunnel.check_time(now)
+            if silence >= QUIET_SECONDS:
+                self._shared.slots.set_spare(self, True)
+        if lifetime is not None and now - self._started >= lifetime:
+            self._task.stop(self._over(Reason.DEADLINE, f"max_connection_seconds={lifetime:g}"))
+        elif silence >= patience:
+            self._task.stop(self._timeout())
+        elif now >= self._task.wake_at:
+            self._task.wake()
 
-    def _begin(self, request: Request) -> None:
-        hub = self.hub
-        self._request, self._awaits_head = request, False
-        gate = hub.gates.find(request.fields.credentials)
-        if gate is None:
-            self.caller = (None, self.caller[1])
-            self.fail(replies.UNKNOWN_CLIENT)
-            return
-        if gate.name != self.caller[0]:
-            self.caller = (gate.name, self.caller[1])
-            self._close_idle_origins(inf)
-        if not hub.assign(self, gate.name or self.caller[1]):
-            self.fail(replies.CLIENT_IS_FULL)
-        elif request.method == b"CONNECT":
-            if self._idle_origins:
-                self._close_idle_origins(inf)
-            self._url = tunnel_destination(request.target)
-            self.relay = Tunnel(self, gate, request, self._url)
-            if self._spend(0):
-                self.relay.dial()
-        else:
-            self._url, path = plain_destination(request.target)
-            self.relay = Exchange(self, gate, request, self._url)
-            if self._spend(0):
-                idle = self._idle_origins.pop(self._url, None)
-                if self._idle_origins and hub.is_crowded:
-                    self._close_idle_origins(inf)
-                self.relay.start(path, idle)
+    # Counting bytes and time
 
-    def _spend(self, size: int) -> bool:
+    def _count_upload(self, size: int) -> None:
+        self._shared.bytes_up += size
+        if size:
+            self._spend(size)
+        elif self._url is not None and self.client.is_broken and self._tunnel is None:
+            raise Stop
+        elif self._url is not None and not self.client.backlog:
+            # A half-close and a client that has gone look alike until something is sent to it.
+            self._shared.slots.set_spare(self, True)
+
+    def _count_download(self, size: int) -> None:
+        self._shared.bytes_down += size
+        if self.client.has_ended:
+            self._shared.slots.set_spare(self, False)
+        self._spend(size)
+
+    def _spend(self, size: int) -> None:
         self._bytes += size
-        self._last_progress = monotonic()
-        hub = self.hub
-        if self.has_ended:
-            hub.set_abandoned(self, False)
-        each, total = hub.limits.max_connection_bytes, hub.limits.max_total_bytes
+        shared, error = self._shared, None
+        each, total = shared.limits.max_connection_bytes, shared.limits.max_total_bytes
         if each is not None and self._bytes > each:
-            self._exceed(Reason.TOO_MANY_BYTES, f"max_connection_bytes={each}")
-        elif total is not None and hub.bytes_up + hub.bytes_down > total:
-            self._exceed(Reason.TOO_MANY_BYTES, f"max_total_bytes={total}")
-        return not self._is_closing
+            error = self._over(Reason.TOO_MANY_BYTES, f"max_connection_bytes={each}")
+        elif total is not None and shared.bytes_up + shared.bytes_down > total:
+            error = self._over(Reason.TOO_MANY_BYTES, f"max_total_bytes={total}")
+        if error is not None:
+            raise error
 
-    def _exceed(self, reason: Reason, cap: str) -> None:
-        assert self._url is not None
+    def _over(self, reason: Reason, cap: str) -> Blocked | None:
+        """The refusal for passing a cap. There is none until a request says where it is for."""
         why = f"it passed the proxy's {cap}."
-        self._refuse(self._url.refusal(reason, why, kind=BudgetExceeded))
+        return self._url and self._url.refusal(reason, why, kind=BudgetExceeded)
 
-    def _time_out(self) -> None:
-        relay = self.relay
-        is_owed_reply = self._tunnel is None and (relay is not None or bool(self.requests.buffer))
-        if self._is_closing or self.backlog or not is_owed_reply:
-            self.abort()
-        elif relay is None or (self.requests.in_body and relay.origin and not relay.origin.backlog):
-            self.fail(replies.SLOW_REQUEST)
-        else:
-            self.fail(replies.SLOW_RESPONSE)
+    def _timeout(self) -> ErrorReply | None:
+        """The reply to a silence, if one is owed and can be sent."""
+        if self._tunnel or self.client.backlog or self._is_closing:
+            return None
+        if self._url is None:
+            return _slow_request() if self._requests.buffer else None
+        if self._requests.in_body and self._server and not self._server.backlog:
+            return _slow_request()
+        return ErrorReply(504, "connection_read_timeout", "The server was silent for too long.")
 
-    def _refuse(self, refusal: Blocked) -> None:
+    # The request in progress, and connections kept for the next
+
+    def _credentials(self) -> bytes:
+        request = self._connect or self._request
+        return request.fields.credentials if request else b""
+
+    def _subject(self) -> Subject:
+        name = self._checks.name if self._checks else None
         method = self._request.method if self._request else None
-        try:
-            self.hub.journal.refuse(self.caller, method, self._url, refusal)
-        except Exception:
-            logger.exception("on_decision failed")
-        self._reply(Fault.of_refusal(refusal))
+        return Subject(name, self._peer, method, self._url)
 
-    def _reply(self, fault: Fault) -> None:
-        request, relay = self._request, self.relay
-        if relay is not None and relay.ends_with_close:
-            self.abort()
-            return
-        if request is None:
-            self.write(fault.reply())
-        elif relay is None or not relay.has_replied:
-            self.write(fault.reply(request.fields.token, with_body=request.method != b"HEAD"))
-        self.close()
+    def _end_request(self) -> None:
+        if self._server is not None:
+            self._server.close()
+        self._request = self._url = self._site = self._server = self._exchange = self._tunnel = None
 
-    def _stop(self) -> None:
-        self._is_closing, self.move_in_bulk = True, None
-        relay, self.relay, self._tunnel = self.relay, None, None
-        if relay is not None:
-            relay.abort()
-        if self._idle_origins:
-            self._close_idle_origins(inf)
+    def _keep_server(self, url: Url) -> None:
+        assert self._server is not None
+        if len(self._idle_servers) >= MAX_IDLE_SERVERS:
+            self._idle_servers.pop(next(iter(self._idle_servers))).close()
+        self._idle_servers[url], self._server = self._server, None
 
-    def _close_if_flushed(self) -> None:
-        if self.backlog:
-            return
-        if self.has_ended:
-            self.close_socket()
-            self.hub.release(self)
-        else:
-            self.hub.mark_spare(self)
+    def _take_idle_server(self, url: Url) -> Channel | None:
+        server, shared = self._idle_servers.pop(url, None), self._shared
+        if self._idle_servers and len(shared.slots.clients) * 16 > shared.limits.max_connections:
+            self._close_idle_servers()  # a crowded proxy has no descriptors to spare
+        if server is not None and (server.received or server.has_ended):
+            server.close()
+            return None
+        return server
 
-    def _close_idle_origins(self, now: float) -> None:
-        for url, origin in list(self._idle_origins.items()):
-            if origin.expiry <= now:
-                del self._idle_origins[url]
-                origin.close()
+    def _close_idle_servers(self, unused_since: float = inf) -> None:
+        """Also any that has spoken or ended meanwhile."""
+        for url, server in list(self._idle_servers.items()):
+            if server.last_active <= unused_since or server.received or server.has_ended:
+                self._idle_servers.pop(url).close()
+
+
+def _slow_request() -> ErrorReply:
+    return ErrorReply(408, "http_request_error", "The request took too long to arrive.")
+
+
+def _needs_credentials(given: bytes) -> ErrorReply:
+    why = "The proxy needs a client's name and secret, as in http://name:secret@host:port."
+    reason = "unknown_client" if given else "credentials_required"
+    return ErrorReply(407, "http_request_denied", why, reason)

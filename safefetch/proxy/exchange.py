@@ -1,184 +1,169 @@
-"""One plain HTTP request and its response, streamed in both directions."""
+"""One plain HTTP request that has been allowed, and its response, streamed in both directions."""
 
 from __future__ import annotations
 
 import secrets
 
-from safefetch.net.upstream import check_forwarded, forwarding_headers
-from safefetch.proxy.origin import Origin
-from safefetch.proxy.relay import Relay
-from safefetch.proxy.replies import Fault
-from safefetch.rules.chain import IDEMPOTENT_METHODS
-from safefetch.rules.forwarding import CHUNKED, LAST_CHUNK, BadMessage, Response, as_chunk
+from safefetch.http1.framing import LAST_CHUNK, BadMessage, as_chunk
+from safefetch.http1.requests import RequestHead, RequestParser
+from safefetch.http1.responses import ResponseHead, ResponseParser
+from safefetch.net.upstream import Upstream, check_forwarded, forwarding_headers
+from safefetch.proxy.channel import Channel
+from safefetch.proxy.poller import Stop, next_event
+from safefetch.proxy.replies import ErrorReply
+from safefetch.rules.forwarding import passed_to_client
+from safefetch.rules.url import Url
 
 _MAX_INTERIM_RESPONSES = 32
+_UPGRADE = b"\r\nConnection: Upgrade\r\nUpgrade: websocket"
 
 
-class Exchange(Relay):
-    keeps_client = False
-    _response: Response | None = None
-    _token = ""
+class NoResponse(ErrorReply):
+    """The server closed its connection without a byte in answer."""
+
+
+class PlainExchange:
+    has_replied = False  # after which an error can only cut the connection
+    is_last = False  # on the client's connection
+    is_upgraded = False  # to a WebSocket, whose first bytes are left in the channels
+    keeps_server = False
+    _token: str | None = None
     _interim_responses = 0
     _may_continue = False
     _is_chunking = False
-    _is_answered = False  # in full, while the upload goes on
 
-    def start(self, path: bytes, idle: Origin | None) -> None:
-        if self.url.scheme != "http":
-            raise BadMessage("an https URL needs a CONNECT tunnel")
-        self._path = path
-        self.is_whole = self.gate.route.forwarder_for(self.url) is not None
-        self._may_retry = idle is not None and not idle.is_closed
-        if idle is None or idle.is_closed:
-            self.dial()
-        else:
-            self._use(idle)
+    def __init__(
+        self, client: Channel, server: Channel, requests: RequestParser, request: RequestHead
+    ) -> None:
+        self._client, self._server = client, server
+        self._requests, self._request = requests, request
+        self._responses = ResponseParser()
 
-    def send_body(self, data: bytes, is_last: bool) -> None:
-        assert self.origin is not None
-        if self.request.fields.length is None:
-            self.connection.sips = self.connection.requests.has_tiny_chunks
-            data = as_chunk(data) + LAST_CHUNK if is_last else as_chunk(data)
-        self.origin.write(data)
-        if self._is_answered and not self._is_uploading():
-            self._finish(keeps_origin=False)
+    def end_after_this(self) -> None:
+        self.is_last = True
 
-    def from_origin(self, data: bytes) -> None:
-        if self._is_answered:
-            self._finish(keeps_origin=False)
-            return
-        connection = self.connection
-        parser = connection.responses
-        parser.buffer += data
-        self._may_retry = False
-        head = b""
-        try:
-            while self._response is None:
-                response = parser.next_response(self.request.method)
-                if response is None:
-                    connection.write(head)
-                    return
-                head += self._head_for(response)
-            body = parser.next_body() if parser.in_body else b""
-        except BadMessage as error:
-            if self.has_replied and head:  # nothing of it has left yet
-                self.has_replied = self.ends_with_close = False
-            why = f"Rejected the response from {self.url.shown}: {error}."
-            connection.fail(Fault(502, "http_protocol_error", why))
-            return
-        if self._response.is_chunked and self.origin is not None:
-            self.origin.sips = parser.has_tiny_chunks
-        if self._is_chunking:
-            body = as_chunk(body) if parser.in_body else as_chunk(body) + LAST_CHUNK
-        connection.write(head + body)
-        if parser.in_body:
-            return
+    async def run(self, site: Url, path: bytes, upstream: Upstream | None) -> None:
+        """Pass the request on to `site`, or hand it whole to `upstream`. Raises `ErrorReply`."""
+        client, server, requests = self._client, self._server, self._requests
+        self._site, self._status = site, 0
+        server.write(self._request_head(path, upstream))
+        while not self._status or self._responses.in_body:
+            if client.is_broken:
+                raise Stop
+            if requests.in_body:
+                self._upload()
+            if server.received and not client.backlog:
+                self._download()
+            elif server.has_ended and not server.received:
+                self._end_with_server()
+                break
+            else:
+                await next_event()
         # A server may accept an upload before it has read it all. After an error, it wants no more.
-        if self._is_uploading() and self._response.status < 300:
-            self._is_answered = True
-        else:
-            self._finish(self._response.keeps_alive and not parser.buffer)
+        was_uploading = requests.in_body or bool(server.backlog)
+        while self._status < 300 and not (server.received or server.has_ended):
+            if requests.in_body:
+                self._upload()
+            if not (requests.in_body or server.backlog):
+                break
+            await next_event()
+        self.is_last |= requests.in_body  # the rest of it must not be read as a request
+        self.keeps_server = self._responses.is_clean and not was_uploading
+        if self.is_upgraded:
+            client.received = requests.buffer + client.received
+            server.received = self._responses.buffer + server.received
 
-    def origin_ended(self) -> None:
-        response = self._response
-        if response is None or response.length is not None or response.is_chunked:
-            self.abort()
-            self.origin_lost()
-            return
-        if self._is_chunking:
-            self.connection.write(LAST_CHUNK)
-        self._finish(keeps_origin=False)
-
-    def origin_lost(self) -> None:
-        if self._is_answered:
-            self._finish(keeps_origin=False)
-        elif (  # a server may close a kept connection at the very moment that it is used again
-            self._may_retry
-            and self.request.fields.length == 0
-            and self.request.method.decode() in IDEMPOTENT_METHODS
-        ):
-            self._may_retry, self.origin = False, None
-            try:
-                self.dial()
-            except Exception as error:
-                self.connection.fail_with(error)
-        else:
-            why = f"{self.url.shown} closed the connection before its response was complete."
-            has_begun = self.has_replied or self.connection.responses.buffer
-            kind = "http_response_incomplete" if has_begun else "connection_terminated"
-            self.connection.fail(Fault(502, kind, why))
-
-    def origin_flushed(self) -> None:
-        if self._is_answered and not self._is_uploading():
-            self._finish(keeps_origin=False)
-        else:
-            self.connection.advance()
-
-    def _begin(self, origin: Origin) -> None:
-        request, target, fields = self.request, self._path, self.request.fields.lines
+    def _request_head(self, target: bytes, upstream: Upstream | None) -> bytes:
+        request, lines = self._request, self._request.fields.lines
         # OPTIONS with no path at all asks about the whole server (RFC 9112 section 3.2.4).
         if request.method == b"OPTIONS" and target == b"/" and request.target.count(b"/") == 2:
-            target = b"" if self.is_whole else b"*"
-        if self.is_whole:
-            upstream = self._first_gate.route.forwarder_for(self.url)
-            assert upstream is not None
+            target = b"" if upstream else b"*"
+        if upstream:
             self._token = secrets.token_hex(16)
-            target = self.url.origin.encode() + target
-            fields += b"".join(b"\r\n%b: %b" % f for f in forwarding_headers(upstream, self._token))
-        elif not request.fields.keeps_alive:
-            fields += b"\r\nConnection: close"  # so that the server closes first, sparing our port
-        host = self.url.authority.encode()
-        origin.write(
-            b"%b %b HTTP/1.1\r\nHost: %b%b\r\n\r\n" % (request.method, target, host, fields)
-        )
-        if request.fields.length != 0:
-            self.connection.advance()
+            target = self._site.origin.encode() + target
+            lines += b"".join(b"\r\n%b: %b" % f for f in forwarding_headers(upstream, self._token))
+        if request.fields.wants_websocket:
+            lines += _UPGRADE
+        elif not (request.fields.keeps_alive or upstream):
+            lines += b"\r\nConnection: close"  # so that the server closes first, sparing our port
+        host = self._site.authority.encode()
+        return b"%b %b HTTP/1.1\r\nHost: %b%b\r\n\r\n" % (request.method, target, host, lines)
 
-    def _head_for(self, response: Response) -> bytes:
-        fields, connection = self.request.fields, self.connection
-        if self.is_whole:
-            headers = [(b"proxy-status", response.proxy_status)]
-            check_forwarded(self.url, response.status, headers, self._token)
-        if response.status == 407:
+    def _upload(self) -> None:
+        client, parser = self._client, self._requests
+        while parser.in_body and not self._server.backlog:
+            parser.buffer += client.take()
+            data = parser.next_body()
+            if self._request.fields.length is None:
+                client.reads_little = parser.has_tiny_chunks
+                data = as_chunk(data) if parser.in_body else as_chunk(data) + LAST_CHUNK
+            if not data:
+                if client.has_ended:
+                    raise Stop
+                return
+            self._server.write(data)
+
+    def _download(self) -> None:
+        parser, heads = self._responses, b""
+        parser.buffer += self._server.take()
+        try:
+            while not self._status:
+                if (response := parser.next_response(self._request.method)) is None:
+                    break
+                heads += self._response_head(response)
+            body = parser.next_body() if parser.in_body else b""
+        except BadMessage as error:
+            why = f"Rejected the response from {self._site.shown}: {error}."
+            raise ErrorReply(502, "http_protocol_error", why) from None
+        self._server.reads_little = parser.has_tiny_chunks
+        if self._is_chunking:
+            body = as_chunk(body) if parser.in_body else as_chunk(body) + LAST_CHUNK
+        elif self._status and self._is_unframed:
+            self._client.is_mid_stream = parser.in_body
+        self.has_replied = bool(self._status)
+        self._client.write(heads + body)
+
+    def _response_head(self, response: ResponseHead) -> bytes:
+        fields, status = self._request.fields, response.status
+        if self._token is not None:
+            check_forwarded(self._site, status, response.headers, self._token)
+        if status == 101 and not fields.wants_websocket:
+            raise BadMessage("it switches protocols, which nothing asked for")
+        if status == 407:
             raise BadMessage("only a proxy may answer 407")
-        if response.status < 200:
+        if (response.length or 0) >= 1 << 63:  # a client might keep only its low bits
+            raise BadMessage("its Content-Length is too large")
+        if status < 200 or status == 204:
+            response.replace(b"Content-Length", None)
+        lines = passed_to_client(response.lines, response.lower_lines)
+        head = b"HTTP/1.1 %d %b%b" % (status, response.reason, lines)
+        if status < 200 and status != 101:
             self._interim_responses += 1
-            self._may_continue |= response.status == 100
+            self._may_continue |= status == 100
             if self._interim_responses > _MAX_INTERIM_RESPONSES:
                 raise BadMessage("it sent too many 1xx responses")
-            return response.head + b"\r\n\r\n" if fields.is_http11 else b""
-        self._response, self.has_replied = response, True
-        head = response.head
-        if response.length is None:
-            if fields.is_http11:  # chunks let the client tell a whole body from a cut one
-                self._is_chunking = True
-                head += CHUNKED
-            else:
-                self.ends_with_close = True
+            return head + b"\r\n\r\n" if fields.is_http11 else b""
+        self._status, self._is_unframed = status, response.length is None and not fields.is_http11
+        if status == 101:
+            self.is_upgraded = True
+            return head + _UPGRADE + b"\r\n\r\n"
+        if response.length is None and fields.is_http11:
+            self._is_chunking = True  # chunks let the client tell a whole body from a cut one
+            head += b"\r\nTransfer-Encoding: chunked"
         # "Connection: close" makes curl drop an upload, so it is kept for one that may never end.
-        may_stop_short = connection.requests.in_body and (
-            response.status >= 300
-            or (not self._may_continue and b"100-continue" in fields.lines.lower())
+        may_stop_short = self._requests.in_body and (
+            status >= 300 or (not self._may_continue and b"100-continue" in fields.lines.lower())
         )
-        self.keeps_client = fields.keeps_alive and not (
-            self.ends_with_close or may_stop_short or connection.hub.is_draining
-        )
-        if not self.keeps_client:
+        self.is_last |= self._is_unframed or may_stop_short or not fields.keeps_alive
+        if self.is_last:
             return head + b"\r\nConnection: close\r\n\r\n"
         return head + (b"\r\n\r\n" if fields.is_http11 else b"\r\nConnection: keep-alive\r\n\r\n")
 
-    def _is_uploading(self) -> bool:
-        assert self.origin is not None
-        return self.connection.requests.in_body or bool(self.origin.backlog)
-
-    def _finish(self, keeps_origin: bool) -> None:
-        origin = self.origin
-        assert origin is not None
-        origin.relay = self.origin = None
-        if self.connection.requests.in_body:  # the rest of it must not be read as a request
-            self.keeps_client = keeps_origin = False
-        if keeps_origin and not origin.backlog and self._first_gate is self.gate:
-            self.connection.finish_request(self, origin)
-        else:
-            origin.close()
-            self.connection.finish_request(self, None)
+    def _end_with_server(self) -> None:
+        why = f"{self._site.shown} closed the connection before its response was complete."
+        if not (self._status or self._interim_responses or self._responses.buffer):
+            raise NoResponse(502, "connection_terminated", why)
+        if not self._status or self._server.is_broken or not self._responses.may_end_here():
+            raise ErrorReply(502, "http_response_incomplete", why)
+        if self._is_chunking:
+            self._client.write(LAST_CHUNK)

@@ -2,15 +2,40 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+import sys
+from dataclasses import dataclass, fields, replace
 from math import inf
 
 from safefetch.errors import PolicyError
+from safefetch.net.connect import MAX_SOCKETS
+
+# A client's own socket, the attempts of a connect to a name whose addresses do not answer, and
+# the few idle connections to servers that are kept while the proxy is nearly empty.
+_SOCKETS_PER_CONNECTION = 1 + MAX_SOCKETS + 0.25
+_SPARE_DESCRIPTORS = 128
+_WINDOWS_SELECT_SOCKETS = 512
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Bytes are counted in both directions together, heads included. `None` lifts a cap."""
+    """Bytes are counted in both directions together, heads included. `None` lifts a cap.
+
+    Args:
+        max_connections: Client connections open at once. The proxy lowers it to what the
+            process has descriptors for.
+        max_connections_per_client: The same for one client. It is then lowered to four fifths.
+        max_header_bytes: The size of a request's head.
+        header_seconds: The time for a request's head, or a tunnel's ClientHello, to arrive.
+        connect_seconds: The time for a lookup and a connect together.
+        idle_seconds: The time for which a connection may move no byte.
+        half_closed_seconds: The same, once a client has ended its side.
+        max_connection_bytes: The bytes of one client connection.
+        max_connection_seconds: The life of one client connection.
+        max_total_bytes: The bytes of all connections, over the life of the proxy.
+
+    Raises:
+        PolicyError: If a value is of the wrong type or out of range.
+    """
 
     max_connections: int = 10_000
     max_connections_per_client: int = 8_000
@@ -18,10 +43,10 @@ class Limits:
     header_seconds: float = 10
     connect_seconds: float = 10
     idle_seconds: float = 300
-    half_closed_seconds: float = 15  # the idle time of a client that has ended its side
+    half_closed_seconds: float = 15
     max_connection_bytes: int | None = None
     max_connection_seconds: float | None = None
-    max_total_bytes: int | None = None  # over the life of the proxy
+    max_total_bytes: int | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -41,3 +66,18 @@ class Limits:
         waits = (self.header_seconds, self.idle_seconds, self.half_closed_seconds)
         shortest = min(*waits, self.max_connection_seconds or inf)
         return min(max(shortest / 10, 0.01), 1.0)
+
+    def fitted(self) -> Limits:
+        """These limits, with no more connections than this process can hold at their worst."""
+        if sys.platform == "win32":
+            descriptors = _WINDOWS_SELECT_SOCKETS
+        else:
+            import resource
+
+            descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        usable = descriptors - min(_SPARE_DESCRIPTORS, descriptors // 4)
+        most = max(int(usable / _SOCKETS_PER_CONNECTION), 1)
+        if descriptors < 0 or most >= self.max_connections:  # -1 is no limit
+            return self
+        each = min(self.max_connections_per_client, most * 4 // 5 or 1)
+        return replace(self, max_connections=most, max_connections_per_client=each)

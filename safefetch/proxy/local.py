@@ -10,12 +10,11 @@ from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from safefetch.decisions import OnDecision
-from safefetch.net.resolver import Resolver
 from safefetch.proxy.access import Access
 from safefetch.proxy.limits import Limits
 from safefetch.proxy.server import Proxy
 from safefetch.rules.policy import Policy
-from safefetch.settings import ProxySetting
+from safefetch.settings import ProxySetting, Resolver
 
 T = TypeVar("T")
 
@@ -29,18 +28,21 @@ class ProxyThread(threading.Thread):
         super().__init__(name="safefetch-proxy", daemon=True)
         self.proxy = proxy
         self._loop: Future[asyncio.AbstractEventLoop] = Future()
-        self._closing: Future[None] = Future()
+        self._closing: Future[float] = Future()
 
     def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine, such as `proxy.start(listener)`, on the thread and wait for it."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop.result()).result()
 
-    def close(self) -> None:
-        """Close the proxy and end the thread. It may be called twice, or from `on_decision`."""
+    def close(self, grace_seconds: float = 0) -> None:
+        """Close the proxy and end the thread. It may be called twice, or from `on_decision`.
+
+        For `grace_seconds`, what clients sent before they left may still reach its server.
+        """
         if not self._closing.done():
-            self._closing.set_result(None)
+            self._closing.set_result(grace_seconds)
         if self.is_alive() and self is not threading.current_thread():
-            self.join(_STOP_SECONDS)
+            self.join(grace_seconds + _STOP_SECONDS)
 
     def run(self) -> None:
         try:
@@ -54,8 +56,7 @@ class ProxyThread(threading.Thread):
 
     async def _serve(self) -> None:
         self._loop.set_result(asyncio.get_running_loop())
-        await asyncio.wrap_future(self._closing)
-        await self.proxy.aclose()
+        await self.proxy.aclose(await asyncio.wrap_future(self._closing), clients_have_gone=True)
 
 
 class LocalProxy:

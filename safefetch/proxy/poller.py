@@ -1,14 +1,18 @@
-"""Which sockets are ready, as told by the event loop.
+"""Which sockets are ready, and the tasks that wait for them.
 
-The loop's transports cost more to set up than the rest of a tunnel, so the proxy reads and
-writes its sockets itself.
+The event loop's own transports and tasks cost more to set up than all the rest of a tunnel. So
+the proxy watches its sockets itself, and runs each connection's coroutine straight from their
+events. Nothing here knows of HTTP or of the policy.
 """
 
 from __future__ import annotations
 
 import asyncio
 import sys
-from typing import Protocol
+import types
+from collections.abc import Coroutine, Generator
+from math import inf
+from typing import Any, Protocol
 
 READ, WRITE = 1, 4  # epoll's own values
 
@@ -17,16 +21,12 @@ class Watcher(Protocol):
     descriptor: int
     watching: int
 
-    def on_readable(self) -> None: ...
-
-    def on_writable(self) -> None: ...
-
-    def on_fault(self, error: Exception) -> None:
-        """One of the other two raised."""
+    def on_ready(self, events: int) -> None:
+        """Anything but plain `READ` or `WRITE`, such as an error, stands for both."""
 
 
 class Poller:
-    """On any loop that can watch a socket."""
+    """Works on any loop that can watch a socket."""
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
@@ -38,19 +38,12 @@ class Poller:
             (WRITE, self.loop.add_writer, self.loop.remove_writer),
         ):
             if changed & events & event:
-                add(watcher.descriptor, notify, watcher, event)
+                add(watcher.descriptor, watcher.on_ready, event)
             elif changed & event:
                 remove(watcher.descriptor)
 
     def close(self) -> None:
         """Called once nothing is watched."""
-
-
-def notify(watcher: Watcher, event: int) -> None:
-    try:
-        (watcher.on_readable if event == READ else watcher.on_writable)()
-    except Exception as error:
-        watcher.on_fault(error)
 
 
 if sys.platform == "linux":
@@ -88,17 +81,70 @@ if sys.platform == "linux":
                 self._epoll.close()
 
         def _dispatch(self) -> None:
-            watchers = self._watchers
             for descriptor, events in self._epoll.poll(0, 128):
-                # An earlier event may have closed it. An error or a hang-up counts as both.
-                if (watcher := watchers.get(descriptor)) is not None:
-                    try:
-                        if events != READ and watcher.watching & WRITE:
-                            watcher.on_writable()
-                        if events != WRITE and watcher.watching & READ:
-                            watcher.on_readable()
-                    except Exception as error:
-                        watcher.on_fault(error)
+                if watcher := self._watchers.get(descriptor):  # an earlier event may close it
+                    watcher.on_ready(events)
 
 else:
     BestPoller = Poller
+
+
+class Stop(BaseException):
+    """Ends what a task is doing, because of `error` or else at once and in silence.
+
+    Like a cancellation it is no `Exception`, so that a lookup or a connect cannot swallow it.
+    """
+
+    def __init__(self, error: Exception | None = None) -> None:
+        self.error = error
+
+
+@types.coroutine
+def next_event(until: float = inf) -> Generator[float, None, None]:
+    """Wait until one of the task's sockets has news, or for the first tick after `until`."""
+    yield until
+
+
+class SocketTask:
+    """Runs a coroutine that awaits `next_event` or asyncio's futures. The first `wake` starts it.
+
+    The coroutine must catch everything that it raises, and every `Stop`.
+    """
+
+    def __init__(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        self.wake_at = inf
+        self._coroutine: Any = coroutine
+        self._future: asyncio.Future[Any] | None = None
+
+    def wake(self) -> None:
+        if self._future is None:
+            self._step(self._coroutine.send, None)
+
+    def stop(self, error: Exception | None = None) -> None:
+        """Raise `Stop` in the coroutine, wherever it is waiting."""
+        if self._coroutine.cr_running:  # as when on_decision reloads the proxy
+            asyncio.get_running_loop().call_soon(self.stop, error)
+            return
+        future, self._future = self._future, None
+        if future is not None:
+            future.cancel()
+        self._step(self._coroutine.throw, Stop(error))
+
+    def _step(self, resume: Any, value: Stop | None) -> None:
+        if self.wake_at < 0:  # it has ended
+            return
+        try:
+            awaited = resume(value)
+        except StopIteration:
+            self.wake_at = -inf
+            return
+        if type(awaited) is float:
+            self.wake_at = awaited
+        else:  # None is how asyncio.sleep(0) asks for a turn of the loop
+            self._future = awaited or asyncio.ensure_future(asyncio.sleep(0))
+            self._future.add_done_callback(self._on_future_done)
+
+    def _on_future_done(self, future: asyncio.Future[Any]) -> None:
+        if future is self._future:
+            self._future = None
+            self.wake()

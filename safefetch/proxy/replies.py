@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import errno
 from http import HTTPStatus
-from typing import NamedTuple
 
 import httpx
 
-from safefetch.errors import Blocked
-from safefetch.rules.forwarding import BadMessage
+from safefetch.decisions import logger
+from safefetch.errors import Blocked, Phase, phase_of
+from safefetch.http1.framing import BadMessage
 from safefetch.rules.proxy_status import ProxyStatus
 
 _CHALLENGE = b'Proxy-Authenticate: Basic realm="safefetch", charset="UTF-8"\r\n'
@@ -22,63 +22,42 @@ _SOCKET_ERRORS: dict[int | None, tuple[int, str]] = {
 }
 
 
-class Fault(NamedTuple):
-    """Why a request got no answer from its origin."""
+class ErrorReply(Exception):
+    """Raised to answer a request with the proxy's own response, and close its connection."""
 
-    status: int
-    error: str  # one of RFC 9209's proxy error types
-    message: str
-    reason: str = ""  # a refusal's code
+    def __init__(self, status: int, error: str, message: str, reason: str = "") -> None:
+        """`error` is one of RFC 9209's proxy error types, and `reason` is a refusal's code."""
+        self.status, self.error, self.message, self.reason = status, error, message, reason
 
-    @classmethod
-    def of_refusal(cls, refusal: Blocked) -> Fault:
-        return cls(403, ProxyStatus.of_refusal(refusal).error, str(refusal), refusal.reason)
-
-    @classmethod
-    def of_bad_request(cls, error: BadMessage) -> Fault:
-        return cls(error.status, "http_request_error", f"Rejected the request: {error}.")
-
-    @classmethod
-    def of_dialling(cls, error: httpx.TransportError) -> Fault:
-        message = str(error)
-        if isinstance(error, httpx.TimeoutException):
-            return cls(
-                504, "dns_timeout" if "looking up" in message else "connection_timeout", message
-            )
-        if message.startswith("Found no address"):
-            return cls(502, "dns_error", message)
-        code = getattr(error.__cause__, "errno", None)
-        return cls(*_SOCKET_ERRORS.get(code, (502, "destination_unavailable")), message)
-
-    def reply(self, token: bytes = b"", with_body: bool = True) -> bytes:
+    def encode(self, token: bytes, with_body: bool) -> bytes:
         # Most clients show nothing of a failed CONNECT but its phrase, so the code goes there.
-        phrase = f"{HTTPStatus(self.status).phrase} ({self.reason or self.error})"
+        reason, challenge = ("", _CHALLENGE) if self.status == 407 else (self.reason, b"")
+        phrase = f"{HTTPStatus(self.status).phrase} ({reason or self.error})".encode()
+        status = ProxyStatus(self.error, self.message, reason, token.decode("latin-1"))
         body = f"{self.message}\n".encode()
-        return (
+        head = (
             b"HTTP/1.1 %d %b\r\nProxy-Status: %b\r\n%b"
             b"Content-Type: text/plain; charset=utf-8\r\nContent-Length: %d\r\n"
-            b"Cache-Control: no-store\r\nConnection: close\r\n\r\n%b"
-        ) % (
-            self.status,
-            phrase.encode(),
-            ProxyStatus(
-                self.error, self.message, self.reason, token.decode("latin-1")
-            ).header_value(),
-            _CHALLENGE if self.status == 407 else b"",
-            len(body),
-            body if with_body else b"",
-        )
+            b"Cache-Control: no-store\r\nConnection: close\r\n\r\n"
+        ) % (self.status, phrase, status.header_value(), challenge, len(body))
+        return head + body if with_body else head
 
 
-UNKNOWN_CLIENT = Fault(
-    407,
-    "http_request_denied",
-    "The proxy needs a client's name and secret, as in http://name:secret@host:port.",
-)
-SLOW_REQUEST = Fault(408, "http_request_error", "The request took too long to arrive.")
-SLOW_RESPONSE = Fault(504, "connection_read_timeout", "The server was silent for too long.")
-PROXY_IS_FULL = Fault(503, "connection_limit_reached", "The proxy is at max_connections.")
-CLIENT_IS_FULL = Fault(
-    429, "connection_limit_reached", "This client is at max_connections_per_client."
-)
-INTERNAL_ERROR = Fault(500, "proxy_internal_error", "The proxy failed to handle the request.")
+def reply_for(error: Exception) -> ErrorReply:
+    """The one place where an error becomes a status."""
+    match error:
+        case ErrorReply():
+            return error
+        case Blocked():
+            return ErrorReply(403, ProxyStatus.of_refusal(error).error, str(error), error.reason)
+        case BadMessage():
+            return ErrorReply(error.status, "http_request_error", f"Rejected the request: {error}.")
+        case httpx.TimeoutException():
+            kind = "dns_timeout" if phase_of(error) is Phase.LOOKUP else "connection_timeout"
+            return ErrorReply(504, kind, str(error))
+        case httpx.TransportError():
+            kind = "dns_error" if phase_of(error) is Phase.LOOKUP else "destination_unavailable"
+            code = getattr(error.__cause__, "errno", None)
+            return ErrorReply(*_SOCKET_ERRORS.get(code, (502, kind)), str(error))
+    logger.error("The proxy failed to handle a request", exc_info=error)
+    return ErrorReply(500, "proxy_internal_error", "The proxy failed to handle the request.")

@@ -1,126 +1,124 @@
-"""A CONNECT tunnel: bytes copied both ways, once the first of them have been judged."""
+"""A tunnel: bytes copied both ways, once the first of them have been judged."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from time import monotonic
 
 from safefetch.errors import Blocked, Reason
-from safefetch.proxy.channel import Channel
-from safefetch.proxy.gate import Gate
-from safefetch.proxy.origin import Origin
-from safefetch.proxy.relay import Relay
-from safefetch.rules.client_hello import Hello, read_hello
+from safefetch.proxy.channel import Channel, Splicer
+from safefetch.proxy.checks import ClientChecks
+from safefetch.proxy.poller import Stop, next_event
+from safefetch.rules.client_hello import NOT_TLS, Hello, read_hello
+from safefetch.rules.tunnels import begins_request, check_hello
+from safefetch.rules.url import Url
 
 ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"  # a fatal TLS alert
+_PLAIN_HTTP = Hello(is_tls=False)  # told from NOT_TLS by identity
 _BULK_BYTES = 32 * 1024
 
 
-class Tunnel(Relay):
-    hello: Hello | None = None
-    _opened = 0.0
+class Tunnel:
+    _hello: Hello | None = None
     _opening = b""  # the client's bytes, until they show what the tunnel carries
     _held = b""  # those of them that have not been sent
 
-    def from_client(self, data: bytes) -> None:
-        origin = self.origin
-        assert origin is not None
-        if self.hello is None:
-            data = self._inspect(data)
-        if data:
-            origin.write(data)
-            if origin.backlog:
-                self.connection.set_reading(False)
-            elif len(data) >= _BULK_BYTES and self.hello is not None:
-                self._go_bulk(self.connection, origin, self.connection.count_upload)
+    def __init__(self, client: Channel, server: Channel, url: Url, checks: ClientChecks) -> None:
+        self._client, self._server, self._url, self._checks = client, server, url, checks
+        self._ended: list[Channel] = []  # those whose clean end has been passed on
 
-    def from_origin(self, data: bytes) -> None:
-        if self.hello is None and self.gate.needs_hello(self.url):
-            self._refuse_silence()
-        else:
-            self.ends_with_close = True
-            self.connection.write(data)
-            if len(data) >= _BULK_BYTES:
-                assert self.origin is not None
-                self._go_bulk(self.origin, self.connection, self.connection.count_download)
+    def review(self, checks: ClientChecks) -> None:
+        """Go on under a new policy, or raise `Blocked`."""
+        self._checks = checks
+        if self._hello is not None and checks.inspects_tunnels:
+            checks.apply(check_hello, self._url, self._hello)
+        elif self._hello is None and (self._opening != self._held or self._client.is_mid_stream):
+            checks.apply(check_hello, self._url, NOT_TLS)
 
-    def client_ended(self) -> None:
-        assert self.origin is not None
-        if self._held or (self.origin.has_ended and not self.origin.backlog):
-            self.connection.close()
-        else:
-            self.origin.write_end()
+    async def judge_opening(self, seconds: float, report: Callable[[Blocked], None]) -> bool:
+        """Judge what the client begins with. `report` is given a refusal that is not enforced.
 
-    def origin_ended(self) -> None:
-        assert self.origin is not None
-        if self.connection.has_ended and not self.origin.backlog:
-            self.connection.close()
-        else:
-            self.connection.write_end()
+        False if it is plain HTTP, which is left in the channel to be judged request by request.
+        The hello is read under any policy, since a reload may ask for it.
+        """
+        client, server = self._client, self._server
+        deadline = monotonic() + seconds
+        while True:
+            if client.received and not server.backlog:
+                hello = self._read_opening(client.take())
+                if hello is _PLAIN_HTTP:
+                    client.received = self._held
+                    return False
+                if hello is not None:
+                    self._check(hello, report)
+                if hello is not None or not self._checks.inspects_tunnels:
+                    self._send(self._held, server)
+                    self._held = b""
+                if hello is not None:
+                    self._hello, self._opening = hello, b""
+                    return True
+            is_late = monotonic() >= deadline
+            if self._held and (is_late or client.has_ended):
+                why = "the tunnel stopped before it showed which site it leads to."
+                raise self._url.refusal(Reason.TUNNEL_SERVER_NAME, why)
+            if is_late or server.received:  # a server that speaks first was told no site's name
+                self._checks.apply(check_hello, self._url, NOT_TLS)
+            if server.is_broken or (client.has_ended and not client.received):
+                return True  # nothing of the client's can reach the server any more
+            self._pass(server, client)
+            await next_event(inf if is_late else deadline)
 
-    def origin_lost(self) -> None:
-        self.connection.close()
+    async def copy(self, splicer: Splicer) -> None:
+        """Until both sides have ended cleanly. If one is reset, so is the other."""
+        client, server = self._client, self._server
+        while True:
+            for source, sink in (client, server), (server, client):
+                if self._pass(source, sink) >= _BULK_BYTES and type(server) is Channel:
+                    source.splice = partial(splicer.move, source, sink)
+                if source.is_broken and source.has_ended and not source.received:
+                    sink.is_mid_stream = True
+                    while sink.has_unsent():  # what came before the reset still counts
+                        sink.take()
+                        await next_event(0.0)
+                    raise Stop
+            if len(self._ended) == 2 and not (client.backlog or server.backlog):
+                return
+            await next_event()
 
-    def origin_flushed(self) -> None:
-        assert self.origin is not None
-        if self.connection.has_ended and self.origin.has_ended:
-            self.connection.close()
-        else:
-            self.connection.set_reading(True)
-
-    def review(self, gate: Gate) -> None:
-        super().review(gate)
-        if self.hello is not None:
-            gate.check_hello(self.url, self.hello)
-        elif self.has_replied:
-            self._opened = monotonic()
-
-    def check_time(self, now: float) -> None:
-        """Once, when its time is up, see whether the tunnel may go on without a hello."""
-        if self._opened and now - self._opened >= self.connection.hub.limits.header_seconds:
-            self._opened = 0.0
-            if self.hello is None and (self._held or self.gate.needs_hello(self.url)):
-                self._refuse_silence()
-
-    def _begin(self, origin: Origin) -> None:
-        self.has_replied, self._opened = True, monotonic()
-        self.connection.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
-        self.connection.become_tunnel(self)
-
-    def _go_bulk(self, source: Channel, sink: Channel, count: Callable[[int], bool]) -> None:
-        source.move_in_bulk = partial(self.connection.hub.splicer.move, source, sink, count)
-
-    def _inspect(self, data: bytes) -> bytes:
-        """The bytes that may now be sent. The hello is always read, since a reload may ask."""
+    def _read_opening(self, data: bytes) -> Hello | None:
+        """What the tunnel carries, or None until enough of it has come."""
         self._opening += data
         self._held += data
         hello = read_hello(self._opening)
-        if self.gate.inspects_tunnels and (hello is None or not self._passes(hello)):
-            return b""
-        if hello is not None:
-            self.hello, self._opening = hello, b""
-        data, self._held = self._held, b""
-        return data
+        if hello is not NOT_TLS or not self._checks.inspects_tunnels or self._client.is_mid_stream:
+            return hello
+        is_http = begins_request(self._checks.stated_policy, self._url, self._opening)
+        return None if is_http is None else _PLAIN_HTTP if is_http else NOT_TLS
 
-    def _passes(self, hello: Hello) -> bool:
-        connection = self.connection
+    def _check(self, hello: Hello, report: Callable[[Blocked], None]) -> None:
+        if not self._checks.inspects_tunnels:
+            return
         try:
-            waived = self.gate.check_hello(self.url, hello)
-        except Blocked as refusal:
+            waived = self._checks.apply(check_hello, self._url, hello)
+        except Blocked:
             if hello.is_tls:
-                connection.write(ACCESS_DENIED)
-            connection.fail_with(refusal)
-            return False
-        if waived is not None and self._waived is None:
-            assert self.origin is not None
-            address = self.origin.address
-            connection.hub.journal.allow(connection.caller, b"CONNECT", self.url, address, waived)
-        return True
+                self._client.write(ACCESS_DENIED)
+            raise
+        if waived is not None:
+            report(waived)
 
-    def _refuse_silence(self) -> None:
-        why = (
-            "the tunnel did not begin with the client's TLS ClientHello. "
-            f'To allow that, add "{self.url.name}:{self.url.port}" to allow_hosts.'
-        )
-        self.connection.fail_with(self.url.refusal(Reason.TUNNEL_SERVER_NAME, why))
+    def _pass(self, source: Channel, sink: Channel) -> int:
+        """Send on what `source` has, or its clean end, and return how many bytes that was."""
+        if source.received:
+            return 0 if sink.backlog else self._send(source.take(), sink)
+        if source.has_ended and not source.is_broken and source not in self._ended:
+            self._ended.append(source)
+            sink.write_end()
+        return 0
+
+    def _send(self, data: bytes, sink: Channel) -> int:
+        sink.is_mid_stream = True
+        sink.write(data)
+        return len(data)

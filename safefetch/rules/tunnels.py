@@ -1,51 +1,68 @@
 """What a tunnel may carry.
 
 An allowed name on a shared address, such as a CDN's, leads to every site at that address. The
-TLS server name picks the site, so the host rules apply to it too.
+TLS server name or the Host header picks the site, so the host rules apply to those too. In each
+function, `url` is the tunnel's destination, which the policy allows.
 """
 
 from __future__ import annotations
 
+import re
+
 from safefetch.errors import Blocked, Reason
 from safefetch.rules.client_hello import Hello
-from safefetch.rules.forwarding import origin_of
 from safefetch.rules.policy import Policy
-from safefetch.rules.url import Url
+from safefetch.rules.url import Url, parse_url
 from safefetch.rules.verdicts import check_host_rules
+
+_METHOD = re.compile(rb"[\r\n]{0,16}(?!PRI )[A-Z-]{0,32}( |\Z)")  # PRI begins HTTP/2
 
 
 def inspects_tunnels(policy: Policy) -> bool:
-    """Whether `check_hello` can refuse anything under this policy."""
+    """Whether the checks here can refuse anything under this policy."""
     has_host_rules = policy.allow_hosts is not None or bool(policy.deny_hosts)
     return has_host_rules or "http" not in policy.allow_schemes
 
 
+def begins_request(policy: Policy, url: Url, data: bytes) -> bool | None:
+    """Whether a tunnel's first bytes are HTTP whose every Host is judged. None if too few."""
+    if "http" not in policy.allow_schemes or (method := _METHOD.match(data)) is None:
+        return False
+    # On another port that may carry anything, "GET key" can as well be for Redis.
+    return (url.port == 80 or not _may_be_nameless(policy, url)) and (bool(method[1]) or None)
+
+
 def check_hello(policy: Policy, url: Url, hello: Hello) -> None:
-    """Judge the first bytes of a tunnel to `url`, a destination that the policy allows."""
+    """Judge the first bytes of any other tunnel."""
     if hello.is_malformed:
         raise url.refusal(Reason.TUNNEL_SERVER_NAME, "the tunnel's TLS ClientHello is malformed.")
     if not hello.is_tls and "http" not in policy.allow_schemes:
         why = "the tunnel carries no TLS, and http is not in allow_schemes."
         raise url.refusal(Reason.SCHEME, why)
-    if hello.server_name is None:
-        if not _may_be_nameless(policy, url):
-            lack = "TLS server name" if hello.is_tls else "TLS"
-            why = (
-                f"the tunnel carries no {lack}, so the site it leads to is unknown. "
-                f'To allow that, add "{url.name}:{url.port}" to allow_hosts.'
-            )
-            raise url.refusal(Reason.TUNNEL_SERVER_NAME, why)
-    elif hello.server_name != url.name:
-        _check_server_name(policy, url, hello.server_name)
+    if hello.server_name is not None:
+        check_site(policy, url, hello.server_name, "TLS server name")
+    elif not _may_be_nameless(policy, url):
+        lack = "has no TLS server name" if hello.is_tls else "does not begin with TLS or HTTP"
+        why = (
+            f"the tunnel {lack}, so the site it leads to is unknown. "
+            f'To allow that, add "{url.name}:{url.port}" to allow_hosts.'
+        )
+        raise url.refusal(Reason.TUNNEL_SERVER_NAME, why)
 
 
-def _check_server_name(policy: Policy, url: Url, name: str) -> None:
+def check_site(policy: Policy, url: Url, name: str, source: str = "Host header") -> None:
+    """Judge the site that is asked for inside a tunnel. A refusal's `host` is that site."""
+    if name == url.name:
+        return
     try:
-        check_host_rules(policy, origin_of(b"https://", f"{name}:{url.port}".encode()))
-    except Blocked as refusal:
-        rule = "is in deny_hosts" if refusal.reason == Reason.HOST_DENIED else "is not allowed"
-        why = f'the tunnel\'s TLS server name, "{name}", {rule}.'
-        raise url.refusal(Reason.TUNNEL_SERVER_NAME, why) from None
+        host = f"[{name}]" if ":" in name else name
+        check_host_rules(policy, parse_url(f"{url.scheme}://{host}:{url.port}"))
+    except Blocked as cause:
+        rule = "is in deny_hosts" if cause.reason == Reason.HOST_DENIED else "is not allowed"
+        why = f'the tunnel\'s {source}, "{name}", {rule}.'
+        refusal = url.refusal(Reason.TUNNEL_SERVER_NAME, why)
+        refusal.host = name
+        raise refusal from None
 
 
 def _may_be_nameless(policy: Policy, url: Url) -> bool:

@@ -3,7 +3,7 @@ import contextlib
 
 import pytest
 
-from safefetch.proxy import hub
+from safefetch.proxy import server
 from safefetch.proxy.poller import Poller
 from tests.proxy.rig import RawServer, Running
 
@@ -19,7 +19,7 @@ def each_loop(request, monkeypatch):
     if request.param == "uvloop":
         return pytest.importorskip("uvloop").new_event_loop
     if request.param == "without epoll":
-        monkeypatch.setattr(hub, "BestPoller", Poller)
+        monkeypatch.setattr(server, "BestPoller", Poller)
     return asyncio.new_event_loop
 
 

@@ -12,7 +12,7 @@ import time
 from typing import NamedTuple
 
 from safefetch.proxy import Limits, Proxy
-from safefetch.proxy.journal import FIELDS
+from safefetch.proxy.decision_log import FIELDS
 from safefetch.rules.proxy_status import ProxyStatus
 
 
@@ -89,14 +89,14 @@ class Caller(socket.socket):
 class Endpoint:
     """A proxy's port, as its clients see it."""
 
-    def __init__(self, port, cleanup):
-        self.port, self.url, self.cleanup = port, f"http://127.0.0.1:{port}", cleanup
+    def __init__(self, port, cleanup, host="127.0.0.1"):
+        self.host, self.port, self.url, self.cleanup = host, port, f"http://{host}:{port}", cleanup
 
     def connect(self):
         sock = self.cleanup.enter_context(Caller())
         sock.settimeout(20)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.connect(("127.0.0.1", self.port))
+        sock.connect((self.host, self.port))
         return sock
 
     def ask(self, *args, **options):

@@ -11,12 +11,13 @@ import subprocess
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from safefetch.cli import main
-from safefetch.proxy import json_log
+from safefetch.proxy.daemon import logs
 from tests.proxy.rig import Endpoint, eventually, is_cut
 from tests.support.origin import BODY
 
@@ -147,7 +148,7 @@ def test_workers_are_replaced_and_end_with_the_command(run, site):
 
 
 def test_the_connection_limit_fits_the_descriptors(run):
-    proxy = run("--report-only", prefix=["sh", "-c", 'ulimit -n 328 && exec "$@"', "sh"])
+    proxy = run("--report-only", prefix=["sh", "-c", 'ulimit -n 553 && exec "$@"', "sh"])
     assert "max_connections: 100; report mode" in proxy.reload(OPEN)
     for _ in range(70):  # idle connections do not lock a health check out
         proxy.cleanup.enter_context(socket.create_connection(("127.0.0.1", proxy.admin_port)))
@@ -171,15 +172,58 @@ def test_bad_flags(capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("text", "message"), [("# none", "no keys"), ("[clients]", "is empty")])
+def test_a_file_that_says_nothing_is_an_error(capsys, tmp_path, text, message):
+    (file := tmp_path / "policy.toml").write_text(text)
+    assert main(["proxy", "--listen=0", f"--policy={file}"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_workers_on_windows(capsys, monkeypatch):
+    monkeypatch.setattr("safefetch.cli.proxy.sys", SimpleNamespace(platform="win32"))
+    assert main(["proxy", "--workers=2"]) == 2
+    assert "must be 1 on Windows" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_reload_opens_the_proxy_even_for_a_new_worker(run, site, tmp_path):
+    (tmp_path / "secret").write_text("secret")
+    proxy = run("--workers=2")
+    proxy.reload(OPEN + 'clients.a.secret_file = "secret"\nproxy = "http://127.0.0.1:1"')
+    assert 'proxy = ""' in proxy.reload(OPEN)
+    assert "every request gets 407" in proxy.reload(OPEN + 'proxy = ""')
+    for child in proxy.children():
+        os.kill(child, signal.SIGKILL)
+        proxy.said()
+    assert proxy.ask(site.url).status == 407
+    assert site.connections == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_stalled_stderr_stalls_neither_a_reload_nor_the_exit(run, site):
+    proxy = run()
+    stderr = os.open(f"/proc/{proxy.process.pid}/fd/2", os.O_WRONLY | os.O_NONBLOCK)
+    with contextlib.suppress(BlockingIOError):
+        while os.write(stderr, b"x"):
+            pass
+    os.close(stderr)
+    proxy.file.write_text("allow_hosts = []")
+    proxy.process.send_signal(signal.SIGHUP)
+    eventually(lambda: proxy.metric("reloads_total"))
+    assert proxy.ask(site.url).status == 403
+    proxy.process.terminate()
+    assert proxy.process.wait(20) == 0
+
+
 def test_a_port_in_use(capsys, raw):
     assert main(["proxy", f"--listen={raw.port}"]) == 1
     assert "already in use" in capsys.readouterr().err
 
 
 def test_a_stuck_log_reader_costs_lines_and_not_time(monkeypatch):
-    monkeypatch.setattr(json_log, "_MAX_BATCHES", 2)
+    monkeypatch.setattr(logs, "_MAX_BATCHES", 2)
     outlet, inlet = os.pipe()
-    log = json_log.JsonLog(inlet)
+    log = logs.JsonLog(inlet)
 
     async def decide():
         for _ in range(5000):

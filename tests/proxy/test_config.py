@@ -53,7 +53,6 @@ def test_clients_inherit_from_the_top_and_cannot_undo_a_deny(parse):
     [
         ("allow_host = []", "did you mean allow_hosts"),
         ('report_only = "false"', "true or false"),
-        ("[clients]", "is empty"),
         ("[[clients]]", "must be a table"),
         ("clients.a = 1", r"\[clients.a\]: it must be a table"),
         ("[clients.a]", "either secret_env or secret_file"),

@@ -108,7 +108,7 @@ def test_clients_that_never_read_or_never_close_are_dropped(start, raw, monkeypa
 
 
 def test_a_kept_server_connection_expires(start, site, monkeypatch):
-    monkeypatch.setattr(connection, "IDLE_ORIGIN_SECONDS", 0.1)
+    monkeypatch.setattr(connection, "IDLE_SERVER_SECONDS", 0.1)
     sock = start(header_seconds=2).connect()
     sock.ask(site.url)
     eventually(lambda: not site.open)

@@ -1,12 +1,12 @@
-"""The HTTP parsers beside h11, with no sockets."""
+"""The request parser beside h11, with no sockets."""
 
 import h11
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from safefetch.proxy.parsing import RequestParser, ResponseParser
-from safefetch.rules.forwarding import LAST_CHUNK, BadMessage, as_chunk
+from safefetch.http1.framing import LAST_CHUNK, BadMessage, as_chunk
+from safefetch.http1.requests import RequestParser
 
 FIELDS = [
     b"A: 1", b"Content-Length: 3", b"content-length:03", b"Transfer-Encoding: chunked",
@@ -49,10 +49,6 @@ def requests_in(data, step):
     return messages(RequestParser(1000), RequestParser.next_request, data, step)
 
 
-def responses_in(data, step):
-    return messages(ResponseParser(), lambda parser: parser.next_response(b"GET"), data, step)
-
-
 @settings(max_examples=500)
 @given(streams(b"POST http://a/ HTTP/1.1"), st.integers(1, 30))
 def test_a_server_reads_exactly_the_request_that_was_judged(data, step):
@@ -67,16 +63,6 @@ def test_a_server_reads_exactly_the_request_that_was_judged(data, step):
         _, *pieces = iter(server.next_event, h11.EndOfMessage())
         assert b"".join(piece.data for piece in pieces) == body
         assert server.trailing_data[0] == b""
-
-
-@settings(max_examples=500)
-@given(streams(b"HTTP/1.1 200 OK"), st.integers(1, 30))
-def test_a_response_is_the_same_however_it_is_cut_up(data, step):
-    found = responses_in(data, len(data))
-    assert responses_in(data, step) == found
-    for response, body in found:
-        assert response.head.splitlines() == response.head.split(b"\r\n")
-        assert response.is_chunked or len(body) == response.length
 
 
 def test_trailers_are_bounded():

@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from safefetch import Blocked, Policy, PolicyError, safe_fetch
-from safefetch.net import route
-from safefetch.proxy import Access, Client, Proxy, gate
+from safefetch.net import dial
+from safefetch.proxy import Access, Client, Proxy, checks
 from tests.proxy.rig import credentials, eventually, is_cut, read_all, request
 from tests.rules.hellos import client_hello
 from tests.support.origin import BODY, CHUNKED, chunk, head, reply
@@ -89,14 +89,14 @@ def test_a_given_resolver_is_asked_for_each_connection(proxy, origins, site):
 
 
 def test_the_systems_answers_are_kept_briefly(start, origins, site, monkeypatch):
-    monkeypatch.setattr(route, "system_resolver", origins.resolve)
-    monkeypatch.setattr(gate, "DNS_CACHE_SECONDS", 60)
-    monkeypatch.setattr(gate, "DNS_CACHE_NAMES", 1)
+    monkeypatch.setattr(dial, "system_resolver", origins.resolve)
+    monkeypatch.setattr(checks, "DNS_CACHE_SECONDS", 60)
+    monkeypatch.setattr(checks, "DNS_CACHE_NAMES", 1)
     proxy, other = start(resolver=None), origins.start("other")
     for server in (site, site, other, site):
         assert proxy.ask(server.url).body == BODY
     assert origins.lookups == [site.name, other.name, site.name]
-    monkeypatch.setattr(gate, "DNS_CACHE_SECONDS", 0)
+    monkeypatch.setattr(checks, "DNS_CACHE_SECONDS", 0)
     proxy.reload(Policy())
     assert proxy.ask(site.url).fault == (403, "private_address")
     proxy.reload(origins.policy())
@@ -165,7 +165,7 @@ def test_it_is_no_open_relay_by_accident(clients):
 
     asyncio.run(serve(Access(open_relay=True)))
     asyncio.run(serve(Access(clients=clients)))
-    for steps in ([None], [Access(clients=clients), Policy()]):
+    for steps in ([None], [Access(open_relay=True), Access()]):
         with pytest.raises(PolicyError, match="--open-relay"):
             asyncio.run(serve(*steps))
 

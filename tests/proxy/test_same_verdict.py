@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safefetch import Blocked, Policy, safe_fetch
-from safefetch.net import route
+from safefetch.net import dial
 
 ADDRESSES = [
     "93.184.216.34", "8.8.8.8", "2606:4700::1111", "10.0.0.5", "127.0.0.2", "169.254.169.254",
@@ -46,7 +46,7 @@ def test_proxy_and_library_give_the_same_verdict(start, monkeypatch):
     def resolver(host):
         return answer
 
-    monkeypatch.setattr(route, "connect", connect)
+    monkeypatch.setattr(dial, "connect", connect)
     proxy = start(resolver=resolver)
 
     @settings(max_examples=600)

@@ -9,7 +9,7 @@ from tests.proxy.rig import is_cut, read_all, read_exactly
 from tests.rules.hellos import client_hello, hello_with, names
 
 HELLO = client_hello("raw.site.test")
-PLAIN = b"GET / HTTP/1.1\r\nHost: other.test\r\n\r\n"
+PLAIN = b"SSH-2.0-OpenSSH_9.2 Debian-2\r\n"
 
 
 @pytest.mark.parametrize(

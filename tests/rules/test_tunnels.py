@@ -5,14 +5,14 @@ from itertools import count
 import pytest
 
 from safefetch import Blocked, Policy
+from safefetch.http1.requests import tunnel_destination
 from safefetch.rules.client_hello import MALFORMED, NOT_TLS, Hello
-from safefetch.rules.forwarding import tunnel_destination
-from safefetch.rules.tunnels import check_hello, inspects_tunnels
+from safefetch.rules.tunnels import begins_request, check_hello, inspects_tunnels
 
 NAMELESS = Hello(True)
 LISTED = {"allow_hosts": ["a.test"]}
 UNKNOWN = (
-    "the tunnel carries no {}, so the site it leads to is unknown. "
+    "the tunnel {}, so the site it leads to is unknown. "
     'To allow that, add "a.test:443" to allow_hosts.'
 )
 
@@ -57,8 +57,8 @@ def test_what_may_pass(fields, hello, target):
     ("fields", "hello", "why"),
     [
         ({}, MALFORMED, "the tunnel's TLS ClientHello is malformed."),
-        (LISTED, NOT_TLS, UNKNOWN.format("TLS")),
-        (LISTED, NAMELESS, UNKNOWN.format("TLS server name")),
+        (LISTED, NOT_TLS, UNKNOWN.format("does not begin with TLS or HTTP")),
+        (LISTED, NAMELESS, UNKNOWN.format("has no TLS server name")),
         (LISTED, Hello(True, "b.test"), 'the tunnel\'s TLS server name, "b.test", is not allowed.'),
         (LISTED, Hello(True, "a..b"), 'the tunnel\'s TLS server name, "a..b", is not allowed.'),
         (
@@ -83,3 +83,21 @@ def test_https_alone_means_tls_alone():
     assert str(caught.value).endswith(
         ": the tunnel carries no TLS, and http is not in allow_schemes."
     )
+
+
+@pytest.mark.parametrize(
+    ("fields", "target", "data", "expected"),
+    [
+        (LISTED, b"a.test:80", b"GET /", True),
+        (LISTED, b"a.test:8080", b"\r\nM-SEARCH *", True),
+        (LISTED, b"a.test:80", b"GE", None),
+        (LISTED, b"a.test:80", b"PRI * HTTP/2.0", False),
+        (LISTED, b"a.test:80", b"SSH-2.0-x y", False),
+        ({"allow_hosts": ["a.test:80"]}, b"a.test:80", b"GET /", True),
+        ({"allow_hosts": ["a.test:6379"]}, b"a.test:6379", b"GET key", False),
+        ({**LISTED, "allow_schemes": ["https"]}, b"a.test:443", b"GET /", False),
+    ],
+    ids=count(),
+)
+def test_which_tunnels_are_read_as_http(fields, target, data, expected):
+    assert begins_request(Policy(**fields), tunnel_destination(target), data) is expected

@@ -5,19 +5,16 @@ from itertools import count
 import pytest
 
 from safefetch import Blocked
-from safefetch.rules.forwarding import (
-    BadMessage,
-    Fields,
-    Request,
-    Response,
-    as_chunk,
+from safefetch.http1.framing import BadMessage
+from safefetch.http1.requests import (
+    RequestParser,
     plain_destination,
-    read_request,
-    read_response,
+    site_inside_tunnel,
     tunnel_destination,
 )
+from safefetch.rules.forwarding import passed_to_client
 
-GET, OK, CHUNKED = b"GET / HTTP/1.1", b"HTTP/1.1 200 OK", b"Transfer-Encoding: chunked"
+GET, CHUNKED = b"GET / HTTP/1.1", b"Transfer-Encoding: chunked"
 LINE_ENDS = "its lines must end in CRLF, and hold no other CR, LF or NUL"
 CODING = "Transfer-Encoding must be 'chunked' alone, with no Content-Length"
 LENGTH = "its Content-Length is not one number"
@@ -27,6 +24,12 @@ HOST = "its host is too long, or holds a backslash"
 
 def head(*lines):
     return b"\r\n".join(lines)
+
+
+def read_request(data, parser=None):
+    parser = parser or RequestParser(65536)
+    parser.buffer = data + b"\r\n\r\n"
+    return parser.next_request()
 
 
 def fault(function, *args):
@@ -42,13 +45,14 @@ def test_a_request_is_sorted_into_what_leaves_and_what_is_for_the_proxy():
         b"Proxy-Status-Token: " + b"t" * 200, b"content-length: 007",
     )  # fmt: skip
     lines = b"\r\nA:  1 \r\nb_c: d:e\r\nContent-Length: 7"
-    fields = Fields(source, True, True, lines, 7, b"X Basic X", b"t" * 128)
-    assert read_request(b"PUT http://a/ HTTP/" + source) == Request(b"PUT", b"http://a/", fields)
+    fields = read_request(b"PUT http://a/ HTTP/" + source).fields
+    assert (fields.lines, fields.length, fields.host) == (lines, 7, b"a")
+    assert (fields.credentials, fields.token) == (b"X Basic X", b"t" * 128)
 
 
 def test_a_bare_request():
     fields = read_request(b"CONNECT a:1 HTTP/1.0").fields
-    assert fields == Fields(b"1.0", False, False, b"", 0, b"", b"")
+    assert (fields.is_http11, fields.keeps_alive, fields.lines) == (False, False, b"")
 
 
 def test_a_chunked_request():
@@ -57,9 +61,10 @@ def test_a_chunked_request():
 
 
 def test_only_identical_fields_are_reused():
-    first = read_request(head(GET, b"A: 1")).fields
-    assert read_request(head(b"PUT /b HTTP/1.1", b"A: 1"), first).fields is first
-    assert read_request(head(GET, b"A: 2"), first).fields.lines == b"\r\nA: 2"
+    parser = RequestParser(65536)
+    first = read_request(head(GET, b"A: 1"), parser).fields
+    assert read_request(head(b"PUT /b HTTP/1.1", b"A: 1"), parser).fields is first
+    assert read_request(head(GET, b"A: 2"), parser).fields.lines == b"\r\nA: 2"
 
 
 @pytest.mark.parametrize(
@@ -99,11 +104,11 @@ def test_connection_takes_away_what_it_names_but_never_the_framing():
         ([GET, b"A"], "a header has no colon"),
         ([GET, b"A : 1"], NAME),
         ([GET, b"Host: a", b"host: a"], "it has more than one host header"),
-        ([GET, b"Content-Length: 1", b"Content-Length: 1"], LENGTH),
+        ([GET, *[b"Content-Length: 1"] * 2], "it has more than one content-length header"),
         ([GET, b"Content-Length: +1"], LENGTH),
-        ([GET, b"Content-Length: " + b"1" * 19], LENGTH),
+        ([GET, b"Content-Length: " + b"9" * 19], "its Content-Length is too large"),
         ([GET, b"Content-Length: 1", CHUNKED], CODING),
-        ([GET, CHUNKED, CHUNKED], CODING),
+        ([GET, CHUNKED, CHUNKED], "it has more than one transfer-encoding header"),
         ([b"GET / HTTP/1.0", CHUNKED], CODING),
     ],
     ids=count(),
@@ -113,77 +118,39 @@ def test_a_malformed_request(lines, why):
 
 
 def test_the_most_lines():
-    lines, too_many = [b"A: 1"] * 998, (431, "its head has more than 1000 lines")
-    assert read_request(head(GET, *lines, b"Content-Length: " + b"9" * 18)).fields.length
-    assert read_response(head(OK, *lines, b" folded"), b"GET").head.endswith(b"1 folded")
-    assert fault(read_request, head(GET, *lines, b"B: 1", b"C: 1")) == too_many
-    assert fault(read_response, head(OK, *lines, b"B: 1", b" folded"), b"GET") == too_many
+    lines = [b"A: 1"] * 999
+    assert read_request(head(GET, *lines))
+    assert fault(read_request, head(GET, *lines, b"B: 1"))[0] == 431
 
 
-def test_a_response_is_rebuilt():
-    lines = [b"Proxy-Status: a", b"Via: b", b"Proxy-Status: c", b"Proxy-Authenticate: d"]
-    response = read_response(head(b"HTTP/1.0  404", *lines, b"content-length: 02\r"), b"GET")
-    rebuilt = head(b"HTTP/1.1 404 ", b"Via: b", b"Content-Length: 2")
-    assert response == Response(404, rebuilt, 2, False, False, b"a, c")
-    assert read_response(OK, b"GET") == Response(200, OK, None, False, True, b"")
-
-
-@pytest.mark.parametrize(
-    ("lines", "mended"),
-    [
-        (b"A: 1\nB: 2", b"A: 1\r\nB: 2"),
-        (b"A: 1\r\n\t2\r\nB \t: 3", b"A: 1 2\r\nB: 3"),
-        (b"A: 1\rSet-Cookie: a=b", b"A: 1 Set-Cookie: a=b"),
-        (b"A: 1\r\r\nB: 2\r", b"A: 1 \r\nB: 2"),
-        (b"Content-Length: 2\r\nContent-Length : 2", b"Content-Length: 2"),
-        (b"Content-Length: 2 ,\t2", b"Content-Length: 2"),
-        (b"Host: a\r\nHost: b", b"Host: a\r\nHost: b"),
-    ],
-    ids=count(),
-)
-def test_the_faults_of_old_servers_are_mended(lines, mended):
-    response = read_response(head(OK, lines), b"GET")
-    assert (response.head, response.keeps_alive) == (head(OK, mended), True)
+def test_what_a_response_loses():
+    kept = [b"", b"Via: b", b"Content-Length: 2", b"Tea: 1", b"A: TE: 1"]
+    dropped = [
+        b"Proxy-Status: a", b"proxy_x: 1", b"TE: x", b"Content_Length: 9", b"X-Hop: 1", CHUNKED,
+        b"Connection: keep-alive", b"Connection: X-hop, content-length", b"Upgrade: h2",
+    ]  # fmt: skip
+    lines = head(*kept, *dropped)
+    assert passed_to_client(lines, lines.lower()) == head(*kept)
 
 
 @pytest.mark.parametrize(
-    ("method", "status", "line", "length", "is_chunked"),
+    ("lines", "is_wanted"),
     [
-        (b"GET", 200, CHUNKED, None, True),
-        (b"GET", 199, CHUNKED, 0, False),
-        (b"GET", 204, CHUNKED, 0, False),
-        (b"GET", 304, CHUNKED, 0, False),
-        (b"HEAD", 200, CHUNKED, 0, False),
-        (b"HEAD", 200, b"Content-Length: 5", 0, False),
+        ([b"Connection: keep-alive, Upgrade", b"Upgrade: WebSocket"], True),
+        ([b"Upgrade: websocket"], False),
+        ([b"Connection: Upgrade", b"Upgrade: websocket", b"Upgrade: h2c"], False),
     ],
-    ids=count(),
 )
-def test_where_a_response_ends(method, status, line, length, is_chunked):
-    response = read_response(head(b"HTTP/1.1 %d" % status, line), method)
-    assert (response.length, response.is_chunked) == (length, is_chunked)
+def test_only_a_websocket_upgrade_counts(lines, is_wanted):
+    assert read_request(head(GET, *lines)).fields.wants_websocket is is_wanted
 
 
-@pytest.mark.parametrize(
-    ("lines", "why"),
-    [
-        ([], "its head is empty or holds a NUL"),
-        ([OK, b"A: \0"], "its head is empty or holds a NUL"),
-        ([b"HTTP/2 200"], "it does not begin with an HTTP/1 status line"),
-        ([b"HTTP/1.1 101 Go"], "it switches protocols, which nothing asked for"),
-        ([OK, b"A B: 1"], NAME),
-        ([OK, b"Content-Length: 1", b"Content-Length: 2"], LENGTH),
-        ([OK, b"Content-Length: 1\x0b"], LENGTH),
-        ([OK, b"Content-Length: 1", CHUNKED], CODING),
-        ([b"HTTP/1.0 200 OK", CHUNKED], CODING),
-    ],
-    ids=count(),
-)
-def test_a_malformed_response(lines, why):
-    assert fault(read_response, head(*lines), b"GET")[1] == why
-
-
-def test_no_data_is_not_the_last_chunk():
-    assert [as_chunk(b""), as_chunk(b"x" * 10)] == [b"", b"a\r\nxxxxxxxxxx\r\n"]
+def test_inside_a_tunnel_a_whole_url_wins_over_host():
+    assert site_inside_tunnel(read_request(head(GET, b"Host: A.test")))[0].host == "a.test"
+    whole = read_request(head(b"GET http://b.test/x HTTP/1.1", b"Host: a.test"))
+    assert site_inside_tunnel(whole)[0].host == "b.test"
+    for lines in ([], [b"Host: b.test@a.test"], [b"Host: a.test/b"]):
+        assert fault(site_inside_tunnel, read_request(head(GET, *lines)))[0] == 400
 
 
 @pytest.mark.parametrize(

@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import pickle
 import signal
 import socket
 import sys
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import closing, suppress
 from typing import Any
 
-from safefetch.decisions import logger
 from safefetch.errors import needs_extra
 from safefetch.proxy.config import Config
-from safefetch.proxy.json_log import JsonLog
-from safefetch.proxy.limits import Limits
+from safefetch.proxy.daemon.logs import JsonLog, log_to_stderr
 from safefetch.proxy.server import Proxy
-
-_SPARE_DESCRIPTORS = 128
 
 
 class Worker:
@@ -47,41 +41,23 @@ class Worker:
         try:
             await self._proxy.aclose(grace_seconds)
         finally:
+            self._log.flush()
             self._log.close()
 
 
 def run_loop(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    # Decisions are in the JSON log already; only the proxy's own faults go to standard error.
-    logger.setLevel(logging.ERROR)
-    logger.addHandler(logging.StreamHandler())
     if sys.platform == "linux":
         with needs_extra("proxy"):
             from uvloop import new_event_loop
     else:
         new_event_loop = asyncio.SelectorEventLoop
-    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+    with closing(log_to_stderr()), asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(main())
 
 
 def on_signal(name: str, callback: Callable[[], object]) -> None:
     if sys.platform != "win32":
         asyncio.get_running_loop().add_signal_handler(getattr(signal, name), callback)
-
-
-def fit_to_descriptors(limits: Limits) -> Limits:
-    """Take every descriptor that this process may have, and promise no more than they allow."""
-    if sys.platform == "win32":
-        return limits
-    import resource
-
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    for wanted in (hard, 10_240):  # macOS refuses its own hard limit
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-            break
-    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    room = max((soft - _SPARE_DESCRIPTORS) // 2, 1) if soft > 0 else limits.max_connections
-    return replace(limits, max_connections=min(limits.max_connections, room))
 
 
 def send(writer: asyncio.StreamWriter, message: object) -> None:

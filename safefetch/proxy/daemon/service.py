@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import re
 import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from safefetch.proxy.admin import Admin
+from safefetch.errors import PolicyError
 from safefetch.proxy.config import Config
-from safefetch.proxy.listener import BACKLOG
-from safefetch.proxy.worker import Worker, fit_to_descriptors, on_signal
-from safefetch.proxy.workers import Workers
+from safefetch.proxy.daemon.admin import Admin
+from safefetch.proxy.daemon.worker import Worker, on_signal
+from safefetch.proxy.daemon.workers import Workers
+from safefetch.proxy.server import BACKLOG
 from safefetch.rules.text import printable
 
 _ENDPOINT = re.compile(r"(?:(?:\[([^\]]+)\]|([^:\[\]/]+)):)?([0-9]{1,5})")
@@ -37,8 +39,18 @@ def listen_on(text: str) -> socket.socket:
 
 
 def say(message: str) -> None:
-    with suppress(OSError):
-        print(f"safefetch proxy: {printable(message)}", file=sys.stderr, flush=True)
+    logging.getLogger(__name__).info("%s", printable(message))
+
+
+def _take_every_descriptor() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        for wanted in (hard, 10_240):  # macOS refuses its own hard limit
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                break
 
 
 class Service:
@@ -52,10 +64,11 @@ class Service:
     ) -> None:
         self._load, self._listener, self._admin_listener = load, listener, admin_listener
         self._drain_seconds = drain_seconds
-        self._config = config = self._checked_config()
-        self._workers = (
-            Worker(config) if workers == 1 else Workers(config, workers, drain_seconds, say)
-        )
+        _take_every_descriptor()
+        self._config = config = self._checked_config(None)
+        if config.access.named_only:
+            raise PolicyError("[clients] is empty; define one, or remove it to serve unnamed ones")
+        self._workers = Worker(config) if workers == 1 else Workers(config, workers, drain_seconds)
         self._reloads = self._reload_failures = 0
         self._wants_reload, self._wants_stop = asyncio.Event(), asyncio.Event()
         self._stopping: asyncio.Task[None] | None = None
@@ -96,23 +109,24 @@ class Service:
             self._stopping.cancel()
         self._wants_stop.set()
 
-    def _checked_config(self) -> Config:
+    def _checked_config(self, old: Config | None) -> Config:
         access, limits = self._load()
+        access = access.replacing(old.access) if old else access
         access.check_listener(self._listener)
-        return Config(access, fit_to_descriptors(limits))
+        return Config(access, limits.fitted())
 
     async def _reload_when_asked(self) -> None:
         while await self._wants_reload.wait():
             self._wants_reload.clear()
             try:
                 # A long list takes a while to index, and clients should not wait for it.
-                config = await asyncio.to_thread(self._checked_config)
+                config = await asyncio.to_thread(self._checked_config, self._config)
                 await self._workers.reload(config)
             except Exception as error:
                 self._reload_failures += 1
                 say(f"reload failed, so the old policy stays: {error}")
             else:
-                self._reloads += 1
+                self._config, self._reloads = config, self._reloads + 1
                 say(f"reloaded {_summary(config)}")
 
 
@@ -123,7 +137,8 @@ def _endpoint(listener: socket.socket) -> str:
 
 def _summary(config: Config) -> str:
     access, limits = config
-    notes = [f"clients: {len(access.clients) or 'unnamed'}"]
+    nobody = "none, so every request gets 407" if access.named_only else "unnamed"
+    notes = [f"clients: {len(access.clients) or nobody}"]
     notes.append(f"max_connections: {limits.max_connections}")
     if any([client.report_only for client in access.clients] or [access.report_only]):
         notes.append("report mode: allow_hosts is not enforced")

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import signal
 import socket
 import sys
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 
 from safefetch.proxy.config import Config
-from safefetch.proxy.worker import receive, send
+from safefetch.proxy.daemon.worker import Worker, receive, send
+
+logger = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 30.0
 _METRICS_SECONDS = 2.0
@@ -54,11 +56,8 @@ class _Child:
 class Workers:
     """Has the methods of one `Worker`."""
 
-    def __init__(
-        self, config: Config, count: int, grace_seconds: float, say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, config: Config, count: int, grace_seconds: float) -> None:
         self._config, self._count, self._grace_seconds = config, count, grace_seconds
-        self._say = say
         self._children: set[_Child] = set()
         self._keepers: list[asyncio.Task[None]] = []
         self._questions: set[asyncio.Task[bool]] = set()
@@ -115,7 +114,7 @@ class Workers:
             reader, writer = await asyncio.open_connection(sock=ours)
             descriptors = (self._listener.fileno(), theirs.fileno())
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "safefetch.proxy.worker", *map(str, descriptors)),
+                *(sys.executable, "-P", "-m", Worker.__module__, *map(str, descriptors)),
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=descriptors,
@@ -129,7 +128,9 @@ class Workers:
     async def _keep_running(self, child: _Child) -> None:
         while True:
             code = await child.process.wait()
-            self._say(f"worker {child.process.pid} ended with status {code}; starting another")
+            logger.error(
+                "worker %d ended with status %d; starting another", child.process.pid, code
+            )
             child.writer.close()
             self._children.discard(child)
             self._retired.update({k: v for k, v in child.metrics.items() if "_total" in k})
@@ -141,4 +142,4 @@ class Workers:
             try:
                 return await self._spawn()
             except OSError as error:
-                self._say(f"could not start a worker: {error}")
+                logger.error("could not start a worker: %s", error)

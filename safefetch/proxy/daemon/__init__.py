@@ -1,0 +1,1 @@
+"""The proxy as a long-running command: signals, worker processes, metrics and logs."""
