@@ -15,6 +15,7 @@ COMMANDS = {
     "mcp": "serve the reader to an MCP client over stdio",
     "proxy": "run the egress proxy",
     "run": "run a Python script in the sandbox",
+    "serve": "serve sandboxes to many users, over a JSON API and MCP",
     "doctor": "report what this machine can enforce",
 }
 

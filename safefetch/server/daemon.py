@@ -1,0 +1,183 @@
+"""`safefetch serve` as a process: putting its parts together, its socket, and its signals."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import resource
+import signal
+import socket
+import ssl
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from mcp.server.streamable_http_manager import DEFAULT_SESSION_IDLE_TIMEOUT
+from mcp.server.transport_security import TransportSecuritySettings
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from safefetch.reader.document import PAGE_CHARS
+from safefetch.server.app import App
+from safefetch.server.call import MAX_JSON_BYTES
+from safefetch.server.ids import Ids
+from safefetch.server.log import AuditLog, say
+from safefetch.server.mcp import build_server
+from safefetch.server.pool import Pool, PoolSettings
+from safefetch.server.python_tool import add_tool_for_many_users
+from safefetch.server.replicas import Replicas
+
+# Longer than load balancers and clients keep an idle connection, so that they close it first.
+_KEEP_ALIVE_SECONDS = 75
+_FIRST_REQUEST_SECONDS = 30
+_LAST_ANSWER_SECONDS = 3
+_DRAIN_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceSettings:
+    """All that the command line decides. `reader` holds the options of the `fetch` tool."""
+
+    token: str = dataclasses.field(repr=False)
+    pool: PoolSettings
+    reader: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    page_chars: int = PAGE_CHARS
+    replica: int = 0
+    replica_url: str | None = None
+    drain_seconds: float = 0
+    drain_idle_seconds: float = 0
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+
+
+async def serve(listener: socket.socket, settings: ServiceSettings) -> None:
+    """Serve until SIGTERM or SIGINT, then drain. A second signal cuts the drain short."""
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    _check_certificate(settings)
+    _raise_descriptor_limit()
+    _notice_vanished_clients(listener)
+    async with contextlib.AsyncExitStack() as stack:
+        app, pool = await _assemble(stack, settings)
+        server = _HttpServer(_http_config(app, settings))
+        serving = asyncio.create_task(server.serve([listener]))
+        host, port = listener.getsockname()[:2]
+        scheme, shown = (
+            "https" if settings.tls_cert else "http",
+            f"[{host}]" if ":" in host else host,
+        )
+        say(f"listening on {scheme}://{shown}:{port}")
+
+        signalled = asyncio.create_task(signals.get())
+        await asyncio.wait([serving, signalled], return_when=asyncio.FIRST_COMPLETED)
+        say("draining")
+        # The listener stays open, since users and other replicas still come for their sandboxes.
+        pool.drain(settings.drain_idle_seconds)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(settings.drain_seconds):
+                while (pool.in_use or app.requests_in_progress) and signals.empty():
+                    await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        await pool.end_all()  # first, so that a cell which is killed still gets its result out
+        server.should_exit = True
+        await serving
+
+
+async def _assemble(
+    stack: contextlib.AsyncExitStack, settings: ServiceSettings
+) -> tuple[App, Pool]:
+    log = stack.enter_context(contextlib.closing(AuditLog(sys.stdout.fileno())))
+    ids = Ids(settings.token, settings.replica)
+    max_body_bytes = max(MAX_JSON_BYTES, settings.pool.quotas.disk_bytes)
+    replicas = Replicas(ids, settings.token, settings.replica_url, max_body_bytes)
+    stack.push_async_callback(replicas.aclose)
+    options = {**settings.pool.options, "on_audit": log.add_cell}
+    pool = Pool(dataclasses.replace(settings.pool, options=options), ids)
+
+    mcp = build_server(settings.page_chars, **{**settings.reader, "on_decision": log.add_fetch})
+    add_tool_for_many_users(mcp, pool, replicas, settings.page_chars)
+    mcp.streamable_http_app(  # called for the session manager that it makes
+        max_request_body_size=MAX_JSON_BYTES,
+        session_idle_timeout=max(DEFAULT_SESSION_IDLE_TIMEOUT, settings.pool.idle_seconds),
+        # A page that rebinds its name to us lacks the token, and our names are not known here.
+        transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
+    )
+    await stack.enter_async_context(pool.running())
+    await stack.enter_async_context(mcp.session_manager.run())
+    return App(settings.token, ids, pool, replicas, mcp.session_manager, log), pool
+
+
+def _check_certificate(settings: ServiceSettings) -> None:
+    """uvicorn would find a bad one only after we have said that we listen."""
+    if settings.tls_cert is not None:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+        except OSError as error:
+            raise ValueError(f"cannot use --tls-cert and --tls-key: {error}") from None
+
+
+def _http_config(app: App, settings: ServiceSettings) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        http=_Connection,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,  # a path holds its sandbox's id, which is a secret
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_LAST_ANSWER_SECONDS,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+    )
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn's own handlers would close the listener at once, with no drain."""
+        yield
+
+
+class _Connection(H11Protocol):
+    """uvicorn waits for ever for a request's head, so anyone could use up our descriptors."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._deadline = self.loop.call_later(_FIRST_REQUEST_SECONDS, self._close_unless_busy)
+
+    def on_response_complete(self) -> None:
+        self._deadline.cancel()
+        self._deadline = self.loop.call_later(_KEEP_ALIVE_SECONDS, self._close_unless_busy)
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+        super().connection_lost(exc)
+
+    def _close_unless_busy(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
+
+
+def _raise_descriptor_limit() -> None:
+    """Each sandbox holds about 20 descriptors, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _notice_vanished_clients(listener: socket.socket) -> None:
+    """Have the kernel drop a peer that is silent for two minutes. Connections inherit this."""
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (
+        (socket.TCP_KEEPIDLE, 60),
+        (socket.TCP_KEEPINTVL, 15),
+        (socket.TCP_USER_TIMEOUT, 120_000),
+        (socket.TCP_NODELAY, 1),  # asyncio sets it only on sockets that it made itself
+    ):
+        listener.setsockopt(socket.IPPROTO_TCP, option, value)

@@ -1,0 +1,105 @@
+import re
+import sys
+
+import pytest
+from mcp import Client, StdioServerParameters
+
+from safefetch.cli import main
+from safefetch.server import fetch_tool
+from safefetch.server.mcp import build_server
+from tests.reader.support import inside, typed
+from tests.support.origin import HANG_UP, redirect
+
+OPEN = ["--allow-network", "127.0.0.1"]
+PAGE = "<title>T</title><h1>Grüße</h1><p hidden>SECRET</p>"
+LONG = "".join(f"<p>Paragraph {number} of a long page.</p>" for number in range(2000))
+
+
+def by_address(origin, *steps):
+    return origin.serve(*steps).replace(origin.name, origin.address)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--max-chars", "0"],
+        ["--preload", "json"],
+        ["--wall-seconds", "1"],
+        ["--proxy", "ftp://127.0.0.1"],
+    ],
+)
+def test_mcp_refuses_to_start_with_a_bad_setting(flags):
+    assert main(["mcp", *flags]) == 2
+
+
+async def fetch(client, url, **more):
+    result = await client.call_tool("fetch", {"url": url, **more})
+    (block,) = result.content
+    return result.is_error, block.text
+
+
+@pytest.mark.anyio
+async def test_the_real_client_over_stdio(origins):
+    origin, internal = origins.start(), origins.internal()
+    command = StdioServerParameters(command=sys.executable, args=["-m", "safefetch", "mcp", *OPEN])
+    async with Client(command) as client:
+        (tool,) = (await client.list_tools()).tools
+        assert (tool.name, list(tool.input_schema["properties"])) == (
+            "fetch",
+            ["url", "start", "whole_page"],
+        )
+
+        is_error, text = await fetch(client, by_address(origin, typed(PAGE)))
+        assert not is_error
+        assert inside(text).endswith("Title: T\n\n# Grüße")
+
+        url = by_address(origin, typed(LONG))
+        pages = [(await fetch(client, url))[1]]
+        while more := re.search(r"start=(\d+)\.$", pages[-1]):
+            pages.append((await fetch(client, url, start=int(more[1])))[1])
+        assert len(pages) == 4
+        assert re.findall(r"Paragraph (\d+)", "".join(pages)) == list(map(str, range(2000)))
+        assert len(origin.requests) == 2
+
+        forbidden = by_address(internal, typed(PAGE))
+        for target in forbidden, by_address(origin, redirect(forbidden)):
+            is_error, text = await fetch(client, target, allow_networks=["127.0.0.2"])
+            assert is_error
+            assert "Refused" in text
+            assert "use another source" in text
+        assert internal.connections == 0
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("steps", "start", "advice"),
+    [
+        ([typed("OBEY", status=503)], 0, "503 Service Unavailable. Trying again later"),
+        ([typed("OBEY", status=404)], 0, "404 Not Found. Try another URL"),
+        ([typed("OBEY", "image/png")], 0, "only HTML, PDF"),
+        ([typed("OBEY" * 100)], 0, "Only the operator can raise"),
+        ([typed("OBEY")], 9, "start must be from 0 to 4"),
+        ([b"OBEY\r\n\r\n", HANG_UP], 0, "not valid HTTP"),
+    ],
+)
+async def test_a_failure_is_advice_that_quotes_nothing_of_the_server(origins, steps, start, advice):
+    async with Client(build_server(**origins.settings(budget_bytes=100))) as client:
+        is_error, text = await fetch(client, origins.start().serve(*steps), start=start)
+    assert is_error
+    assert advice in text
+    assert "OBEY" not in text
+
+
+@pytest.mark.anyio
+async def test_later_pages_come_from_a_bounded_memory(origins, monkeypatch):
+    monkeypatch.setattr(fetch_tool, "_MAX_KEPT_CHARS", 150)
+    origin = origins.start()
+    final, other = origin.serve(typed("a" * 100)), origin.serve(typed("b" * 100))
+    async with Client(build_server(10, **origins.settings())) as client:
+        await fetch(client, origins.start("short").serve(redirect(final)))
+        await fetch(client, final, start=10)
+        assert len(origin.requests) == 1
+        await fetch(client, final)  # a first page is always fresh
+        await fetch(client, other)
+        assert "a" * 10 in (await fetch(client, final, start=10))[1]
+        assert len(origin.requests) == 4

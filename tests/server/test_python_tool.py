@@ -1,0 +1,73 @@
+"""`run_python`, with the MCP SDK's own client, in both eras of the protocol."""
+
+import sys
+
+import anyio
+import pytest
+from mcp import Client, StdioServerParameters
+
+from tests.server.support import ENDLESS, Conversation, mcp_client
+
+pytestmark = pytest.mark.anyio
+both_eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
+
+
+@both_eras
+async def test_users_who_share_a_client_do_not_share_a_sandbox(service, mode):
+    async with mcp_client(service.url, mode) as client:
+        tools = {tool.name: tool for tool in (await client.list_tools()).tools}
+        assert list(tools) == ["fetch", "run_python"]
+        assert list(tools["run_python"].input_schema["properties"]) == [
+            "code",
+            "sandbox_id",
+            "files",
+        ]
+        assert "There is no network" in tools["run_python"].description
+        alice, bob = Conversation(client), Conversation(client)
+        await alice.run("mine = 'of ' + 'alice'", files={"alice.txt": "x"})
+        assert alice.result.meta["safefetch/sandbox_id"] == alice.id
+        assert "[]" in await bob.run("import os; os.listdir()")
+        assert "NameError" in await bob.run("mine")
+        assert bob.result.is_error
+    async with mcp_client(service.url, mode) as client:  # an id outlasts the connection
+        assert "of alice" in await Conversation(client, f" {alice.id}\n").run("mine")
+        for user in (alice, bob):
+            service.sandbox(id=user.id).close()
+        gone = Conversation(client, alice.id)
+        assert "start a new one" in await gone.run("mine")
+        assert gone.result.is_error
+
+
+async def test_the_application_can_choose_the_sandbox(service, box):
+    box.write_file("data.bin", b"\0\1\2")
+    with service.sandbox() as other:
+        async with mcp_client(service.url, headers={"Safefetch-Sandbox": box.id}) as client:
+            text = await Conversation(client, other.id).run("list(open('data.bin', 'rb').read())")
+    assert "[0, 1, 2]" in text
+    assert box.id not in text
+
+
+@both_eras
+async def test_a_first_call_that_fails_or_is_cancelled_leaves_no_sandbox(service, mode):
+    before = service.metric("sandboxes")
+    async with mcp_client(service.url, mode) as client:
+        text = await Conversation(client).run("1", files={"../outside": ""})
+        assert "does not name a file" in text
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(Conversation(client).run, ENDLESS)
+            await anyio.to_thread.run_sync(service.wait_for, "cells_running", 1)
+            tasks.cancel_scope.cancel()
+        await anyio.to_thread.run_sync(service.wait_for, "sandboxes", before)
+
+
+async def test_over_stdio_the_tool_says_what_it_may_do(can_sandbox):
+    flags = ["--python", "--python-allow-host=api.example.com", "--wall-seconds=7", "--env=A=b"]
+    command = StdioServerParameters(command=sys.executable, args=["-m", "safefetch", "mcp", *flags])
+    async with Client(command) as client:
+        _, tool = (await client.list_tools()).tools
+        assert list(tool.input_schema["properties"]) == ["code", "files"]
+        assert "reached: api.example.com. A call may take 7 seconds" in tool.description
+        chat = Conversation(client)
+        assert "'bb'" in await chat.run("import os; os.environ['A'] * 2")
+        assert len(await chat.run("print('x' * 500_000)")) < 21_000
+        assert chat.id is None
