@@ -56,16 +56,18 @@ def cookie_header(jar: Any, origin: str, host: str, path: str, extra: CookieJar 
     return request.get_header("Cookie", "")
 
 
-class _SetCookies:
-    """A response, as a jar reads one."""
+class SetCookies:
+    """A response as a jar reads one, with only the `Set-Cookie` lines that are worth keeping."""
 
-    def __init__(self, lines: list[str]) -> None:
-        self._message = Message()
-        for line in lines:
-            self._message["Set-Cookie"] = line
+    def __init__(self, path: str, lines: list[str]) -> None:
+        self.msg = Message()
+        if path.rfind("/") <= _MAX_FOLDER:
+            for line in lines[:MAX_PER_DOMAIN]:
+                if len(line) <= MAX_COOKIE_BYTES:
+                    self.msg["Set-Cookie"] = line
 
     def info(self) -> Message:
-        return self._message
+        return self.msg
 
 
 class JarLimits:
@@ -78,12 +80,13 @@ class JarLimits:
 
     def store(self, jar: Any, origin: str, host: str, path: str, lines: list[str]) -> None:
         """Store the `Set-Cookie` lines of a response from `origin` and `path`."""
-        if path.rfind("/") > _MAX_FOLDER:
-            return
-        lines = [line for line in lines[:MAX_PER_DOMAIN] if len(line) <= MAX_COOKIE_BYTES]
         request = urllib.request.Request(origin + path[: _MAX_FOLDER + 2])
+        jar.extract_cookies(SetCookies(path, lines), request)
+        self.enforce(jar, host)
+
+    def enforce(self, jar: Any, host: str) -> None:
+        """Bring the jar back within the limits, after it has taken cookies from `host`."""
         with jar._cookies_lock:
-            jar.extract_cookies(_SetCookies(lines), request)
             for domain in domains_of(host) - {""}:
                 self._count(domain, _trim(jar._cookies, domain))
             if self._total > MAX_COOKIES:

@@ -14,21 +14,19 @@ a copy drops what we wrote on the request. So there are three sources, in order 
 
 from __future__ import annotations
 
-import sys
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
 from time import monotonic
-from types import FrameType
 from typing import Any, NamedTuple
 
-from safefetch.adapters.redirects import ChainRules, Link, uncacheable
+from safefetch.adapters.redirects import ChainRules, Link, callers_named, uncacheable
+from safefetch.adapters.urls import split_url
 from safefetch.errors import Blocked
 from safefetch.rules.budget import Caps
 from safefetch.rules.chain import Hop, Request, is_redirect
 from safefetch.rules.headers import RawHeaders, values_of
-from safefetch.rules.url import Url, parse_url
+from safefetch.rules.url import Url
 
 CHAIN_KEY = "safefetch.chain"
 # Private to httpx and httpx2. If it changes, the other two sources still hold the key back.
@@ -37,17 +35,9 @@ _MAX_PENDING = 1024
 _PENDING_SECONDS = 300
 
 
-@lru_cache(maxsize=256)
-def _origin(scheme: str, netloc: bytes) -> Url:
-    """httpx has split the URL already. Only the host and port are read again, into canonical
-    form, and a character that would move the split makes the host invalid."""
-    authority = netloc.decode("ascii").replace("\\", "%5C")
-    return parse_url(f"{scheme}://{authority}" if scheme else "/")
-
-
 def read_url(url: Any) -> Url:
     """Our form of httpx's or httpx2's URL."""
-    return _origin(url.scheme, url.netloc)._replace(target=url.raw_path.decode("ascii"))
+    return split_url(url.scheme, url.netloc.decode("ascii"), url.raw_path.decode("ascii"))
 
 
 class _Pending(NamedTuple):
@@ -84,7 +74,9 @@ class HttpxChains:
             owner = given
         caps = self._caps_for(given)
         link = owner.extensions.get(CHAIN_KEY)
-        previous = self._previous_hop(owner, link, history, caps) if link or history else None
+        previous = None
+        if link or history:
+            previous = self._rules.previous_hop(owner, link, _redirected(history), caps)
         if pending is not None and previous is None:
             # The match may be the caller's own request, which an old deadline must not refuse.
             pending.link.is_followed = monotonic() >= pending.deadline
@@ -127,22 +119,6 @@ class HttpxChains:
         longest = max(filter(None, timeouts.values()), default=None) if timeouts else None
         return self._rules.caps_for(longest, request.extensions)
 
-    def _previous_hop(
-        self, owner: Any, link: Link | None, history: Sequence[Any], caps: Caps
-    ) -> Hop | None:
-        hop = link.previous_hop(owner) if link else None
-        if link and link.is_for(owner):
-            return hop
-        unseen = []
-        for response in reversed(history):
-            was_seen = link and link.after and link.is_for(response.request)
-            if was_seen or not response.has_redirect_location:  # such as a Digest challenge
-                break
-            unseen.append(read_url(response.request.url))
-        for url in reversed(unseen):
-            hop = self._rules.unseen_hop(url, hop, caps)
-        return hop
-
     def _take_pending(self, url: Url) -> _Pending | None:
         page, now = _page(url), monotonic()
         for pending in self._pending.copy():
@@ -167,18 +143,20 @@ def _client_loop(request: Any) -> tuple[Any, Sequence[Any]]:
     The request is None when no client is on the stack.
     """
     owner, history = None, ()
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == _LOOP_NAME:
-            names = frame.f_locals
-            sending = names.get("request")
-            if sending is not None and (owner is None or sending.url == request.url):
-                owner = sending
-                history = names.get("history", ()) if names.get("follow_redirects") else ()
-                if history or CHAIN_KEY in owner.extensions:
-                    break
-        frame = frame.f_back
+    for names in callers_named(_LOOP_NAME):
+        sending = names.get("request")
+        if sending is not None and (owner is None or sending.url == request.url):
+            owner = sending
+            history = names.get("history", ()) if names.get("follow_redirects") else ()
+            if history or CHAIN_KEY in owner.extensions:
+                break
     return owner, history
+
+
+def _redirected(history: Sequence[Any]) -> list[tuple[object, Url]]:
+    """A history also has the challenges that an auth flow answered, which are no part of it."""
+    requests = [response.request for response in history if response.has_redirect_location]
+    return [(request, read_url(request.url)) for request in requests]
 
 
 def _redirect_target(base: Any, headers: RawHeaders) -> Url | None:

@@ -15,6 +15,7 @@ from safefetch.adapters.httpx_transports import (
     SyncTransport,
     Transport,
 )
+from safefetch.adapters.urls import as_browsers_read
 
 
 class _HttpxOptions(TypedDict, total=False):
@@ -121,8 +122,16 @@ class GuardedClient:
             self._cookies = self._cookies_class(cookies)
 
         def build_request(self, method, url, *, cookies=None, **options):
-            """Build a request, as httpx does."""
-            return self._add_cookies(super().build_request(method, url, **options), cookies)
+            """Build a request as httpx does, from any URL that `check_url` would pass."""
+            if isinstance(url, str):
+                url = as_browsers_read(url)
+            try:
+                request = super().build_request(method, url, **options)
+            except UnicodeError:  # httpx cannot decode an emoji host, and needs it only for this
+                headers = type(self.headers)(options.pop("headers", None))
+                headers.setdefault("Host", self._merge_url(url).netloc.decode("ascii"))
+                request = super().build_request(method, url, headers=headers, **options)
+            return self._add_cookies(request, cookies)
 
         # These two are private to httpx. If they change, it copies the jar again, and no more.
 

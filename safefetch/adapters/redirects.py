@@ -7,8 +7,10 @@ the rest, and `Link` is what an adapter leaves on a request to find that hop aga
 
 from __future__ import annotations
 
+import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 from safefetch.rules.budget import Budget, Caps
@@ -50,9 +52,28 @@ class ChainRules:
             return first_hop(request, caps, send_credentials=credentials)
         return later_hop(previous, request, send_credentials=credentials, ledger=self._ledger)
 
-    def unseen_hop(self, url: Url, previous: Hop | None, caps: Caps) -> Hop:
-        """Count a hop that never reached the adapter, as when a cache gave its redirect."""
-        return self.hop(Request("GET", url, []), previous, caps)
+    def previous_hop(
+        self, request: object, link: Link | None, earlier: Sequence[tuple[object, Url]], caps: Caps
+    ) -> Hop | None:
+        """The hop that led to a client's request, if any did.
+
+        `earlier` has the requests that the client says were redirected on the way, with their
+        URLs. Those that never reached the adapter, as when a cache answered, are counted now.
+
+        A first request that is sent again starts a new chain. A later one keeps its place, or it
+        would become the first origin and be sent the keys.
+        """
+        if link and link.is_for(request):
+            return link.before
+        unseen = []
+        for redirected, url in reversed(earlier):
+            if link and link.after and link.is_for(redirected):
+                break
+            unseen.append(url)
+        hop = link.follow() if link else None
+        for url in reversed(unseen):
+            hop = self.hop(Request("GET", url, []), hop, caps)
+        return hop
 
     def note_cookies(self, hop: Hop, headers: RawHeaders) -> None:
         """Note a response's cookies, so that a later redirect to its host may carry them."""
@@ -73,14 +94,6 @@ class Link:
 
     def is_for(self, request: object) -> bool:
         return self._request() is request
-
-    def previous_hop(self, request: object) -> Hop | None:
-        """The hop that led to `request`, which carries this link.
-
-        A first request that is sent again starts a new chain. A later one keeps its place, or it
-        would become the first origin and be sent the keys.
-        """
-        return self.before if self.is_for(request) else self.follow()
 
     def follow(self) -> Hop | None:
         """The hop that led to a request made from the linked one."""
@@ -111,3 +124,15 @@ def uncacheable(hop: Hop, target: Url | None, headers: RawHeaders) -> RawHeaders
         return headers
     kept = [header for header in headers if header[0].lower() != b"cache-control"]
     return [*kept, (b"Cache-Control", b"no-store")]
+
+
+def callers_named(name: str) -> Iterator[Mapping[str, Any]]:
+    """The local variables of each function of this name on the call stack, innermost first.
+
+    A client's redirect loop is the one place that knows a chain whatever stands beneath it.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == name:
+            yield frame.f_locals
+        frame = frame.f_back

@@ -98,8 +98,9 @@ def test_extensions_cannot_change_what_is_sent_or_verified(client, www):
     assert stream.get_extra_info("ssl_object").server_hostname == www.name
 
 
-def test_the_host_judged_is_the_one_httpx_found(client, origins, www):
+def test_the_host_judged_is_the_one_httpx_found(origins, www):
     internal = origins.internal(port=www.port)
+    client = httpx.Client(transport=SafeTransport(**origins.settings()))
     with refused("private_address"):
         client.get(f"http://{www.name}\\@{internal.name}:{www.port}/")
     for url in (f"http://{www.name}\\.evil.test/", "/relative"):

@@ -1,0 +1,49 @@
+"""URLs on their way into another client's parser, and out of it."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+from safefetch.errors import Blocked
+from safefetch.rules.url import Url, parse_url
+
+# Every client reads these as a browser does. They go through untouched, since a browser's
+# escaping would break a signed URL. A host that ends in a number may be an odd form of address.
+_PLAIN = re.compile(
+    r"https?://(?:[a-z0-9_-]++\.)*+[a-z][a-z0-9_-]*+(?::\d{1,4})?"
+    r"(?:/[^\0-\x1f\\?#]*+)?(?:[?#][^\0-\x1f]*+)?(?<! )"
+)
+
+
+def as_browsers_read(text: str) -> str:
+    """An absolute http or https URL in a form that every parser reads as `check_url` did.
+
+    Anything else, a relative URL included, comes back as it is.
+    """
+    if text.startswith("/") or _PLAIN.fullmatch(text):
+        return text
+    try:
+        url = parse_url(text)
+    except Blocked:
+        return text
+    userinfo = url.userinfo and f"{url.userinfo}@"
+    start = f"{url.scheme}://{userinfo}{url.authority}"
+    # As typed, when only the host kept it from being plain.
+    is_plain = text.startswith(start) and _PLAIN.fullmatch("http://a" + text[len(start) :])
+    if is_plain and text[len(start) : len(start) + 1] in ("", "/", "?", "#"):
+        return text
+    return start + url.target + url.fragment
+
+
+def split_url(scheme: str, authority: str, target: str) -> Url:
+    """Our form of a URL that a client has split. `authority` has no userinfo."""
+    return _origin(scheme, authority)._replace(target=target)
+
+
+@lru_cache(maxsize=256)
+def _origin(scheme: str, authority: str) -> Url:
+    """Only the host and port are read again, into canonical form, and a character that would
+    move the split makes the host invalid."""
+    authority = authority.replace("\\", "%5C")
+    return parse_url(f"{scheme}://{authority}" if scheme else "/")
