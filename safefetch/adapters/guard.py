@@ -1,6 +1,7 @@
 """The settings of a transport or adapter, and the engine and chain rules that they make."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import httpx
@@ -10,6 +11,7 @@ from safefetch.client.engine import Engine
 from safefetch.client.pool import Pool
 from safefetch.decisions import report_refusal
 from safefetch.errors import Blocked
+from safefetch.rules.headers import held_back_hint
 from safefetch.settings import Settings, SocketOptions, check_names
 
 # httpx keeps only 20 idle, because its pool slows down with each one. Ours does not.
@@ -62,3 +64,14 @@ class Guard:
         """Tell `on_decision` and the log of an error, if it is a refusal."""
         if isinstance(error, Blocked):
             report_refusal(self.engine.on_decision, error)
+
+
+@contextmanager
+def explaining(status: int, stripped: Iterable[str]) -> Iterator[None]:
+    """Round a client's own `raise_for_status`, so that a 401 or 403 says what was held back."""
+    try:
+        yield
+    except Exception as error:
+        if hint := held_back_hint(status, stripped):
+            error.args = (f"{error}\n{hint.strip()}",)
+        raise

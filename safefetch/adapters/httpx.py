@@ -5,16 +5,21 @@ from __future__ import annotations
 import httpx
 
 from safefetch.adapters.httpx_clients import BoundedCookies, GuardedClient
-from safefetch.adapters.httpx_transports import AsyncTransport, Family, SyncTransport
-from safefetch.fetch.charsets import WebCharsets
+from safefetch.adapters.httpx_transports import (
+    AsyncTransport,
+    Family,
+    SyncTransport,
+    TransportResponse,
+)
+from safefetch.client.patches import HTTPX
 from safefetch.fetch.response import AsyncBody, SyncBody
 
 
-class Response(WebCharsets, httpx.Response):
+class Response(TransportResponse, httpx.Response):
     pass
 
 
-_FAMILY = Family(httpx, Response, SyncBody, AsyncBody, lambda error: error)
+_FAMILY = Family(HTTPX, Response, SyncBody, AsyncBody, lambda error: error)
 
 
 class SafeTransport(SyncTransport, httpx.BaseTransport):

@@ -8,8 +8,13 @@ import httpx
 
 from safefetch import errors
 from safefetch.adapters.httpx_clients import BoundedCookies, GuardedClient
-from safefetch.adapters.httpx_transports import AsyncTransport, Family, SyncTransport
-from safefetch.fetch.charsets import WebCharsets
+from safefetch.adapters.httpx_transports import (
+    AsyncTransport,
+    Family,
+    SyncTransport,
+    TransportResponse,
+)
+from safefetch.client.patches import Patches
 from safefetch.fetch.response import AsyncBody, SyncBody
 
 with errors.needs_extra("httpx2"):
@@ -44,7 +49,7 @@ def _translated(error: httpx.RequestError) -> Exception:
     return errors.failure(kind, str(error), permanent=getattr(error, "permanent", False))
 
 
-class Response(WebCharsets, httpx2.Response):  # type: ignore[misc]
+class Response(TransportResponse, httpx2.Response):  # type: ignore[misc]
     _decoding_error = httpx2.DecodingError
 
 
@@ -64,7 +69,7 @@ class _AsyncBody(AsyncBody, httpx2.AsyncByteStream):
             raise _translated(error) from error.__cause__
 
 
-_FAMILY = Family(httpx2, Response, _SyncBody, _AsyncBody, _translated)
+_FAMILY = Family(Patches(httpx2), Response, _SyncBody, _AsyncBody, _translated)
 
 
 class SafeTransport(SyncTransport, httpx2.BaseTransport):

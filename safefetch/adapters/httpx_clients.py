@@ -1,11 +1,9 @@
 """The clients, apart from whether they extend httpx's classes or httpx2's."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Mapping
 from http.cookiejar import CookieJar
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypedDict, Unpack
 
 from safefetch.adapters.cookie_jar import JarLimits, cookie_header
 from safefetch.adapters.guard import TransportOptions
@@ -16,30 +14,37 @@ from safefetch.adapters.httpx_transports import (
     Transport,
 )
 from safefetch.adapters.urls import as_browsers_read
+from safefetch.settings import documented
+
+_AS_IN_HTTPX = "As in httpx."
 
 
 class _HttpxOptions(TypedDict, total=False):
     """What is handed to httpx's client. `Any` stands where the two families have a class each."""
 
-    auth: Any
-    base_url: Any
-    default_encoding: str | Callable[[bytes], str | None]
-    event_hooks: Mapping[str, list[Callable[..., Any]]] | None
-    follow_redirects: bool
-    headers: Any
-    max_redirects: int
-    params: Any
-    timeout: Any
+    auth: Annotated[Any, None, _AS_IN_HTTPX]
+    base_url: Annotated[Any, "", _AS_IN_HTTPX]
+    default_encoding: Annotated[str | Callable[[bytes], str | None], "utf-8", _AS_IN_HTTPX]
+    event_hooks: Annotated[Mapping[str, list[Callable[..., Any]]] | None, None, _AS_IN_HTTPX]
+    follow_redirects: Annotated[bool, False, _AS_IN_HTTPX]
+    headers: Annotated[Any, None, _AS_IN_HTTPX]
+    max_redirects: Annotated[int, 20, "As in httpx; max_hops applies too."]
+    params: Annotated[Any, None, _AS_IN_HTTPX]
+    timeout: Annotated[Any, 5.0, "As in httpx. Above 30, it is also the default budget_seconds."]
 
 
 class ClientOptions(TransportOptions, _HttpxOptions, total=False):
     """What the clients take."""
 
-    cookies: Any
-    http1: Literal[True]
-    http2: Literal[False]
-    trust_env: bool
-    wrap_transport: Callable[[Any], Any] | None
+    cookies: Annotated[Any, None, "As in httpx. The jar drops old cookies as a browser's does."]
+    http1: Annotated[Literal[True], True, "Always on."]
+    http2: Annotated[Literal[False], False, "Always off."]
+    trust_env: Annotated[bool, True, "When off, SSL_CERT_FILE and SSL_CERT_DIR are not read."]
+    wrap_transport: Annotated[
+        Callable[[Any], Any] | None,
+        None,
+        "A function from the guarded transport to one that wraps it, such as a cache or retries.",
+    ]
 
 
 _REJECTED = {
@@ -79,7 +84,9 @@ class GuardedClient:
     _cookies_class: ClassVar[type[BoundedCookies]]
     _cookies: Any
 
+    @documented(ClientOptions)
     def __init__(self, **options: Unpack[ClientOptions]) -> None:
+        """Make a client. `transport`, `mounts`, `uds` or an unknown keyword raises `TypeError`."""
         given: dict[str, Any] = dict(options)
         for name, why in _REJECTED.items():
             if given.pop(name, None):

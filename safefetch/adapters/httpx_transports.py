@@ -3,29 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any, ClassVar, NamedTuple, Unpack
+from typing import Any, ClassVar, NamedTuple, Self, Unpack
 
 import httpx
 
-from safefetch.adapters.guard import Guard, TransportOptions
+from safefetch.adapters.guard import Guard, TransportOptions, explaining
 from safefetch.adapters.httpx_chain import HttpxChains, Step, read_url
 from safefetch.client.exchange import Exchange
+from safefetch.client.patches import Patches
 from safefetch.errors import Reason
+from safefetch.fetch.charsets import WebCharsets
 from safefetch.net.runtimes import BLOCKING, Runtime, current_async_runtime, run_blocking
 from safefetch.rules.chain import Request
-
-_PASSED_ON = ("timeout", "trace")
+from safefetch.settings import documented
 
 
 class Family(NamedTuple):
     """httpx's classes or httpx2's, which do not mix."""
 
-    module: ModuleType
+    patches: Patches
     response: Callable[..., Any]
     sync_body: Callable[[Exchange], Any]
     async_body: Callable[[Exchange], Any]
     translated: Callable[[httpx.RequestError], Exception]
+
+
+class TransportResponse(WebCharsets):
+    """Mixed into each family's `Response`."""
+
+    def raise_for_status(self) -> Self:
+        """As in httpx, and a 401 or 403 names the credentials that were held back."""
+        with explaining(self.status_code, self.extensions.get("stripped_headers", ())):
+            super().raise_for_status()
+        return self
 
 
 class Transport:
@@ -33,7 +43,9 @@ class Transport:
 
     _family: ClassVar[Family]
 
+    @documented(TransportOptions)
     def __init__(self, **options: Unpack[TransportOptions]) -> None:
+        """Make a transport. An unknown keyword raises `TypeError`."""
         self._guard = Guard(options)
         self._chains = HttpxChains(self._guard.rules)
 
@@ -47,10 +59,10 @@ class Transport:
 
     async def _send(self, request: Any, runtime: Runtime) -> Any:
         family, step = self._family, self._begin(request)
-        given = request.extensions
-        extensions = {name: given[name] for name in _PASSED_ON if name in given}
         try:
-            exchange = await self._guard.engine.send(step.hop, runtime, extensions)
+            exchange = await family.patches.send(
+                self._guard.engine, step.hop, runtime, request.extensions, False, request.url
+            )
         except BaseException as error:
             self._chains.failed(step)
             if not isinstance(error, httpx.RequestError):
@@ -71,7 +83,11 @@ class Transport:
             why = "the sni_hostname extension would change the name that TLS verifies."
             raise url.refusal(Reason.UNSAFE_REQUEST, why)
         stream = request.stream
-        body = b"".join(stream) if isinstance(stream, self._family.module.ByteStream) else stream
+        body = (
+            b"".join(stream)
+            if isinstance(stream, self._family.patches.family.ByteStream)
+            else stream
+        )
         return Request(request.method, url, request.headers.raw, body)
 
 

@@ -27,6 +27,7 @@ from safefetch.adapters.urls import as_browsers_read
 from safefetch.errors import Blocked, Reason
 from safefetch.rules.chain import Request, redirected
 from safefetch.rules.url import parse_url
+from safefetch.settings import documented
 
 with errors.needs_extra("requests"):
     import requests
@@ -56,7 +57,9 @@ class SafeAdapter(HTTPAdapter):
 
     __attrs__ = ["max_retries", "settings"]  # noqa: RUF012
 
+    @documented(TransportOptions)
     def __init__(self, *, max_retries: int | Retry = 0, **settings: Unpack[TransportOptions]):
+        """Take safefetch's settings, which hold for every request."""
         super().__init__(max_retries=max_retries)
         self.settings: Mapping[str, Any] = settings
         self._guard = Guard(settings, _LIMITS)
@@ -140,7 +143,9 @@ class Session(requests.Session):
 
     __attrs__ = [*requests.Session.__attrs__, "_settings", "_jar_limits"]  # noqa: RUF012
 
+    @documented(TransportOptions)
     def __init__(self, *, max_retries: int | Retry = 0, **settings: Unpack[TransportOptions]):
+        """Take safefetch's settings, which hold for every request."""
         adapter = SafeAdapter(max_retries=max_retries, **settings)
         self._settings: Mapping[str, Any] | None = None  # while requests mounts its own
         super().__init__()

@@ -11,11 +11,12 @@ import httpx
 
 from safefetch import errors
 from safefetch.adapters.cookie_jar import SetCookies
+from safefetch.adapters.guard import explaining
 from safefetch.adapters.requests_errors import in_the_body
 from safefetch.client.exchange import Exchange
-from safefetch.net.runtime import run_blocking
+from safefetch.http1.text import declared_encoding
+from safefetch.net.runtimes import run_blocking
 from safefetch.rules.headers import RawHeaders
-from safefetch.rules.text import declared_encoding
 
 with errors.needs_extra("requests"):
     import requests
@@ -157,6 +158,11 @@ class Response(requests.Response):
         self.address = raw.extensions["address"]
         self.stripped_headers = raw.extensions["stripped_headers"]
         extract_cookies_to_jar(self.cookies, request, raw)
+
+    def raise_for_status(self) -> None:
+        """As in requests, and a 401 or 403 names the credentials that were held back."""
+        with explaining(self.status_code, self.stripped_headers):
+            super().raise_for_status()
 
 
 def _web_encoding(headers: CaseInsensitiveDict[str]) -> str | None:

@@ -15,8 +15,9 @@ from safefetch.adapters.requests_errors import for_retry
 from safefetch.adapters.requests_response import RawResponse
 from safefetch.adapters.urls import split_url
 from safefetch.client.engine import Engine
+from safefetch.client.patches import Patches
 from safefetch.errors import Blocked, is_retryable
-from safefetch.net.runtime import BLOCKING, run_blocking
+from safefetch.net.runtimes import BLOCKING, run_blocking
 from safefetch.rules.budget import Caps
 from safefetch.rules.chain import Body, Hop, Request, is_redirect, redirected
 from safefetch.rules.headers import RawHeaders
@@ -26,10 +27,11 @@ with errors.needs_extra("requests"):
     from requests import PreparedRequest
     from requests.structures import CaseInsensitiveDict
     from requests.utils import rewind_body
-    from urllib3 import Retry, Timeout
+    from urllib3 import HTTPConnectionPool, Retry, Timeout
     from urllib3.exceptions import HTTPError, InvalidHeader, MaxRetryError
 
 _UPLOAD_PIECE = 64 * 1024
+_RECORDER = Patches(httpx, is_decoded=True)  # as vcrpy's cassettes of requests are
 
 
 class _LinkedHeaders(CaseInsensitiveDict[Any]):
@@ -92,7 +94,8 @@ class Sender:
         hop = rules.hop(_read(request, target), previous, caps)
         if previous is not None:
             request.headers = _LinkedHeaders(request.headers, Link(request, previous))
-        exchange = run_blocking(self._engine.send(hop, BLOCKING, {"timeout": timeouts}))
+        send = _RECORDER.send if _is_being_recorded() else Engine.send
+        exchange = run_blocking(send(self._engine, hop, BLOCKING, {"timeout": timeouts}))
         headers = exchange.headers
         rules.note_cookies(hop, headers)
         if is_redirect(exchange.status, headers):
@@ -120,6 +123,11 @@ class Sender:
     def _can_repeat(self) -> bool:
         body = self._request.body
         return body is None or isinstance(body, bytes | str) or hasattr(body, "seek")
+
+
+def _is_being_recorded() -> bool:
+    """vcrpy replaces urllib3's connections, which we never use, but it patches httpx as well."""
+    return HTTPConnectionPool.ConnectionCls.__module__ != "urllib3.connection"
 
 
 def _is_worth_retrying(retries: Retry, method: str, raw: RawResponse, caps: Caps) -> bool:

@@ -10,6 +10,7 @@ import httpx
 
 from safefetch.client.engine import Engine
 from safefetch.client.exchange import Exchange
+from safefetch.client.patches import HTTPX
 from safefetch.client.pool import Pool
 from safefetch.decisions import report_refusal
 from safefetch.errors import Blocked
@@ -101,9 +102,9 @@ class Session:
             while True:
                 sent = hop if jar is None else with_cookies(hop, jar)
                 if plan.auth is None or hop.has_left:
-                    exchange = await self._send(sent, plan, runtime)
+                    exchange = await self._send(sent, url, plan, runtime)
                 else:
-                    exchange = await self._send_with_auth(plan.auth, sent, plan, runtime)
+                    exchange = await self._send_with_auth(plan.auth, sent, url, plan, runtime)
                 status = exchange.status
                 may_follow = plan.follow_redirects and status in REDIRECT_STATUSES
                 if not (may_follow and is_redirect(status, exchange.headers)):
@@ -111,6 +112,7 @@ class Session:
                 await exchange.aclose()
                 history.append(settle(Response(exchange, history), b""))
                 hop, jar = _follow(hop, jar, status, exchange.headers, plan)
+                url = values_of(exchange.headers, b"location")[0].decode("latin-1")
             if plan.content_types is not None and status not in (204, 304):
                 check_content_type(plan.content_types, hop.request.url, status, exchange.headers)
         except httpx.RequestError as error:
@@ -124,11 +126,11 @@ class Session:
         response._chain = hop, jar
         return response, exchange
 
-    def _send(self, hop: Hop, plan: Plan, runtime: Runtime) -> Awaitable[Exchange]:
-        return self.engine.send(hop, runtime, truncate=plan.truncate)
+    def _send(self, hop: Hop, typed: UrlLike, plan: Plan, runtime: Runtime) -> Awaitable[Exchange]:
+        return HTTPX.send(self.engine, hop, runtime, truncate=plan.truncate, as_typed=typed)
 
     async def _send_with_auth(
-        self, auth: httpx.Auth, hop: Hop, plan: Plan, runtime: Runtime
+        self, auth: httpx.Auth, hop: Hop, typed: UrlLike, plan: Plan, runtime: Runtime
     ) -> Exchange:
         """Run an httpx auth flow. It may change the headers, and answer a challenge."""
         request = as_httpx_request(hop.request)
@@ -140,7 +142,7 @@ class Session:
                 raise TypeError("an auth= that changes the URL needs safefetch.Client")
             signed = hop.request._replace(headers=request.headers.raw)
             signed = first_hop(signed, plan.caps, send_credentials=True).request
-            exchange = await self._send(hop._replace(request=signed), plan, runtime)
+            exchange = await self._send(hop._replace(request=signed), typed, plan, runtime)
             if exchange.status != 401 or not isinstance(signed.body, bytes):
                 return exchange
             challenge = httpx.Response(401, headers=exchange.headers, request=request)

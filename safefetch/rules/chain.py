@@ -36,6 +36,7 @@ class Hop(NamedTuple):
     number: int
     has_left: bool  # whether the chain has ever been outside its first origin
     stripped: tuple[str, ...]  # the names of what was held back, on this hop or an earlier one
+    sends_credentials: bool = False
 
 
 def first_hop(request: Request, caps: Caps, *, send_credentials: bool) -> Hop:
@@ -65,6 +66,22 @@ def later_hop(
         raise request.url.refusal(Reason.BODY_REPLAY, why)
     hop = Hop(request, budget, number, previous.has_left or leaves, previous.stripped)
     return _cleaned(hop, send_credentials, ledger)
+
+
+def as_changed(hop: Hop, request: Request) -> Hop:
+    """The hop after other code, such as a tracer, has had its request and may have changed it."""
+    headers = [header for header in request.headers if header[0].lower() != b"host"]
+    credentials = hop.sends_credentials
+    if _leaves(hop.request.url, request.url):
+        request = request._replace(headers=headers)
+        return later_hop(hop, request, send_credentials=credentials, is_retry=True)
+    # Those that passed once stay: a server's cookies go further than the caller's.
+    passed = set(hop.request.headers)
+    added = request._replace(headers=[header for header in headers if header not in passed])
+    checked = _cleaned(hop._replace(request=added), credentials, None)
+    host, *allowed = checked.request.headers
+    kept = [header for header in headers if header in passed or header in allowed]
+    return checked._replace(request=request._replace(headers=[host, *kept]))
 
 
 def with_basic_auth(request: Request) -> Request:
@@ -156,7 +173,8 @@ def _cleaned(hop: Hop, send_credentials: bool, ledger: CookieLedger | None) -> H
             if len(pairs) <= value.count(b";"):
                 stripped.append(lower.decode("latin-1"))
     names = tuple(dict.fromkeys([*hop.stripped, *stripped])) if stripped else hop.stripped
-    return Hop(Request(method, url, kept, body), hop.budget, hop.number, hop.has_left, names)
+    sent = Request(method, url, kept, body)
+    return Hop(sent, hop.budget, hop.number, hop.has_left, names, send_credentials)
 
 
 def _check_host(url: Url, value: bytes) -> None:
