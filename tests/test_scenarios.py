@@ -8,9 +8,11 @@ import threading
 import zlib
 
 import brotli
+import httpx
 import pytest
 
 from safefetch import BudgetExceeded, is_retryable
+from tests.support.interfaces import FETCHES, OTHER_CLIENTS, TRANSPORTS, Interface
 from tests.support.origin import (
     BODY,
     CHUNKED,
@@ -109,6 +111,11 @@ BROKEN = {
 }
 
 
+@pytest.fixture(params=[*FETCHES, *TRANSPORTS, *OTHER_CLIENTS])
+def fetch(request, origins):
+    return Interface(request.param, origins)
+
+
 @pytest.fixture
 def www(origins):
     return origins.start(tls=True)
@@ -180,7 +187,9 @@ def test_a_certificate_for_another_name_is_rejected(fetch, origins, www):
     origins.dns["www.other.test"] = [www.address]
     with pytest.raises(fetch.family.ConnectError, match="certificate") as caught:
         fetch(f"https://www.other.test:{www.port}/")
-    assert isinstance(caught.value.__cause__, ssl.SSLCertVerificationError)
+    cause = caught.value.__cause__
+    cause = cause.__cause__ if isinstance(cause, httpx.ConnectError) else cause
+    assert isinstance(cause, ssl.SSLCertVerificationError)
     assert not is_retryable(caught.value)
     assert not www.requests
 
@@ -390,12 +399,40 @@ def test_the_server_cannot_pick_a_python_codec(fetch, www, charset):
     assert fetch(url).text == "+AGE-\\ud800"
 
 
+@pytest.mark.parametrize("fetch", [*FETCHES, *TRANSPORTS], indirect=True)
 def test_text_that_pythons_decoder_cannot_take(fetch, www):
     response = fetch(
         www.serve(reply(b"\x1b$" + b"(" * 12, "Content-Type: a/b; charset=iso-2022-jp"))
     )
     assert response.text.endswith("((")
     assert list(response.iter_lines()) == [response.text]
+
+
+@pytest.mark.parametrize("fetch", [*FETCHES, *TRANSPORTS], indirect=True)
+@pytest.mark.parametrize(
+    ("content_type", "body", "text"),
+    [
+        ("text/html", b"<meta charset=koi8-r>\xd1", "<meta charset=koi8-r>я"),
+        ("text/plain; charset=latin1", b"\x80", "€"),
+        ("text/plain; charset=latin1", b"\xef\xbb\xbf\xc3\xa9", "é"),
+        ("text/plain", "\ufeffя".encode("utf-16-le"), "я"),
+        ("text/xml", b'<?xml version="1.0" encoding="koi8-r"?>\xd1', "?>я"),
+    ],
+)
+def test_the_same_bytes_give_the_same_text(fetch, www, content_type, body, text):
+    response = fetch(www.serve(reply(body, f"Content-Type: {content_type}")))
+    assert response.text.endswith(text) and "\ufeff" not in response.text
+    assert "".join(response.iter_text()) == "".join(response.iter_text(1)) == response.text
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_401_or_403_names_the_credential_that_was_held_back(fetch, origins, www, status):
+    url = www.serve(redirect(origins.start("other").serve(reply(status=status))))
+    response = fetch(url, headers={"X-Api-Key": "secret"}, send_credentials=True)
+    with pytest.raises(Exception, match=str(status)) as caught:
+        response.raise_for_status()
+    assert ("held back x-api-key" in str(caught.value)) == (status != 404)
+    assert "secret" not in str(caught.value)
 
 
 def test_each_decision_is_reported_once(fetch, origins, www):

@@ -187,6 +187,10 @@ class Session(requests.Session):
         )
         try:
             return requests.Session.prepare_request(self._with_cookies_for(url), request)
+        except requests.exceptions.InvalidHeader:
+            # requests repeats the value, which may be a secret.
+            why = "A header is not text, or has a line break or a blank at its start."
+            raise requests.exceptions.InvalidHeader(why) from None
         except ValueError:
             self._refuse_if_invalid(url)
             raise

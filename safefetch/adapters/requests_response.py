@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from io import BytesIO
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
 
@@ -159,10 +159,26 @@ class Response(requests.Response):
         self.stripped_headers = raw.extensions["stripped_headers"]
         extract_cookies_to_jar(self.cookies, request, raw)
 
+    if not TYPE_CHECKING:  # so that callers keep requests' own overloads
+
+        def iter_content(self, chunk_size=1, decode_unicode=False):
+            """As in requests."""
+            return _with_causes(super().iter_content(chunk_size, decode_unicode))
+
     def raise_for_status(self) -> None:
         """As in requests, and a 401 or 403 names the credentials that were held back."""
         with explaining(self.status_code, self.stripped_headers):
             super().raise_for_status()
+
+
+def _with_causes(pieces: Iterator[Any]) -> Iterator[Any]:
+    """requests wraps urllib3's error without making it the cause, which `is_retryable` reads."""
+    try:
+        yield from pieces
+    except requests.RequestException as error:
+        if isinstance(error.__context__, urllib3.exceptions.HTTPError):
+            error.__cause__ = error.__context__
+        raise
 
 
 def _web_encoding(headers: CaseInsensitiveDict[str]) -> str | None:

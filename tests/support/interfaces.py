@@ -2,14 +2,17 @@
 
 import asyncio
 from functools import partial
+from types import SimpleNamespace
 
 import httpx
 import httpx2
+import requests
 import trio
 import uvloop
 
 import safefetch
 import safefetch.httpx2
+import safefetch.requests
 
 
 def run_asyncio(function):
@@ -60,6 +63,23 @@ def async_transport(family, module, run, url, settings, method="GET", **request)
     return run(fetch)
 
 
+def requests_session(url, settings, method="GET", headers=None, content=None):
+    with safefetch.requests.Session(**settings) as session:
+        response = session.request(method, url, headers=headers, data=content)
+    response.extensions = {name: vars(response)[name] for name in ("address", "stripped_headers")}
+    return response
+
+
+# Another library's errors, under the names that httpx gives them.
+REQUESTS_ERRORS = SimpleNamespace(
+    TransportError=requests.ConnectionError,
+    TimeoutException=requests.Timeout,
+    ConnectError=requests.ConnectionError,
+    RemoteProtocolError=(requests.ConnectionError, requests.exceptions.ChunkedEncodingError),
+    LocalProtocolError=requests.exceptions.InvalidHeader,
+    DecodingError=requests.exceptions.ContentDecodingError,
+)
+
 FETCHES = {
     "safe_fetch": function,
     "asyncio": partial(async_function, run_asyncio),
@@ -74,12 +94,20 @@ TRANSPORTS = {
     "httpx2": partial(transport, httpx2, safefetch.httpx2),
     "trio-httpx2": partial(async_transport, httpx2, safefetch.httpx2, trio.run),
 }
+# Clients that are not httpx: how to call each, and its errors.
+OTHER_CLIENTS = {
+    "requests": (requests_session, REQUESTS_ERRORS),
+}
 
 
 class Interface:
     def __init__(self, name, origins):
-        self.call, self.origins = {**FETCHES, **TRANSPORTS}[name], origins
-        self.family = httpx2 if "httpx2" in name else httpx
+        self.name, self.origins = name, origins
+        if name in OTHER_CLIENTS:
+            self.call, self.family = OTHER_CLIENTS[name]
+        else:
+            self.call = {**FETCHES, **TRANSPORTS}[name]
+            self.family = httpx2 if "httpx2" in name else httpx
 
     def __call__(self, url, *, method="GET", headers=None, content=None, **settings):
         request = {"method": method, "headers": headers, "content": content}
