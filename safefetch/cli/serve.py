@@ -12,7 +12,7 @@ from pathlib import Path
 from safefetch.cli.exits import Exit, complain
 from safefetch.cli.mcp import add_tool_options, fetch_settings_from, pool_settings_from
 from safefetch.errors import needs_extra
-from safefetch.proxy.service import listen_on
+from safefetch.proxy.daemon.service import listen_on
 from safefetch.sandbox import SandboxUnavailable
 from safefetch.server.ids import MAX_REPLICA
 
