@@ -57,6 +57,7 @@ class Cgroup:
 
     def _make_directories(self, found: hierarchy.Hierarchy) -> None:
         self.version = found.version
+        self._attaching_scope = found.attaching_scope
         self.freezer = _FREEZERS[found.freezer_version]
         self._is_hybrid = found.freezer_version != found.version
         for parent in dict.fromkeys(found.parents.values()):
@@ -110,7 +111,10 @@ class Cgroup:
         # Joining as a thread takes no system-wide lock, which can cost 20 ms.
         name = "tasks" if self.version == 1 else "cgroup.procs"
         joined = self.directories[1:] if self._is_hybrid else self.directories
-        return joining([f"{path}/{name}" for path in joined])
+        command = joining([f"{path}/{name}" for path in joined])
+        if self._attaching_scope is None:
+            return command
+        return [*self._attaching_scope.attaching_command(os.path.basename(joined[0])), *command]
 
     def gather(self, pid: int) -> None:
         """Bring `pid` and all that have joined under the freezer, where it is a hierarchy apart.

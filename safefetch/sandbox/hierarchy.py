@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
 import os
 import re
-from dataclasses import dataclass
+import threading
 from pathlib import Path, PurePosixPath
 
+from safefetch.sandbox import systemd_scope
 from safefetch.sandbox.errors import SandboxUnavailable
 
 CGROUP_VARIABLE = "SAFEFETCH_CGROUP"
@@ -21,8 +23,8 @@ _V2_NEEDED = ("memory", "pids")
 _APPLICATION_LEAF = "application.safefetch"
 
 FIX = (
-    "Under systemd, set Delegate=yes in the service, or start the program with "
-    f"'systemd-run --user --scope -p Delegate=yes -E {CGROUP_VARIABLE}={OWN} COMMAND'. "
+    "In a systemd service, set Delegate=yes. In a shell, log in as this user rather than with su, "
+    "on a machine that has the dbus-user-session and libpam-systemd packages or their like. "
     f"Elsewhere, set {CGROUP_VARIABLE}={OWN} if the cgroup that the program runs in is its own "
     "to manage. Docker mounts cgroups read-only unless the container is --privileged. "
     "With cgroup v1, start the program in freezer, memory, pids and cpuacct cgroups that its "
@@ -30,11 +32,43 @@ FIX = (
 )
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Hierarchy:
     version: int
     freezer_version: int
     parents: dict[str, str]  # by controller, the freezer first
+    attaching_scope: systemd_scope.Scope | None = None  # if only systemd can move a process there
+
+
+class _OwnScope:
+    """The one scope that all of this process's sandboxes go in."""
+
+    def __init__(self) -> None:
+        self.forget()
+        os.register_at_fork(after_in_child=self.forget)
+
+    def forget(self) -> None:
+        self._lock = threading.Lock()
+        self._found: tuple[systemd_scope.Scope, Path] | None = None
+
+    def find(self, own: Path, mountinfo: str) -> Hierarchy:
+        with self._lock:
+            if self._found is None or not self._found[0].is_open():
+                if systemd_scope.is_delegated(own):
+                    return _unified(own, may_move=True)
+                scope = systemd_scope.Scope(own)
+                directory = Path(own_cgroups(mountinfo, scope.membership)[_UNIFIED])
+                scope.kill_at_the_end(directory)
+                self._found = scope, directory
+            scope, directory = self._found
+            shared = Path(os.path.commonpath([own, directory]))
+            _check_no_limit_between(own, shared)
+            found = _unified(directory, may_move=True)
+        may_join = os.access(shared / "cgroup.procs", os.W_OK)
+        return found if may_join else dataclasses.replace(found, attaching_scope=scope)
+
+
+_own_scope = _OwnScope()
 
 
 def unavailable(problem: object) -> SandboxUnavailable:
@@ -66,11 +100,12 @@ def _unescape(field: str) -> str:
 
 
 def find(configured: str | os.PathLike[str] | None) -> Hierarchy:
-    """Stay beneath the caller's own cgroup, and so within its limits, unless told otherwise."""
+    """Stay within the caller's own limits, unless told otherwise."""
     choice = os.fspath(configured or os.environ.get(CGROUP_VARIABLE, "")).strip()
     if choice and choice.lower() != OWN:
         return _unified(Path(choice).absolute(), may_move=True)
-    own = own_cgroups(*(os.fsdecode((_PROC / n).read_bytes()) for n in ("mountinfo", "cgroup")))
+    mountinfo, membership = (os.fsdecode((_PROC / n).read_bytes()) for n in ("mountinfo", "cgroup"))
+    own = own_cgroups(mountinfo, membership)
     if "memory" in own:
         return _legacy(own)
     if _UNIFIED not in own:
@@ -78,7 +113,20 @@ def find(configured: str | os.PathLike[str] | None) -> Hierarchy:
     parent = Path(own[_UNIFIED])
     if parent.name == _APPLICATION_LEAF:
         return _unified(parent.parent, may_move=True)
-    return _unified(parent, may_move=bool(choice) or _is_delegated(parent))
+    may_move = bool(choice) or _is_delegated(parent)
+    if not may_move and systemd_scope.is_available():
+        return _own_scope.find(parent, mountinfo)
+    return _unified(parent, may_move=may_move)
+
+
+def _check_no_limit_between(own: Path, shared: Path) -> None:
+    """A scope beside the application's cgroup must not be a way round limits set on that."""
+    for directory in (own, *own.parents):
+        if directory == shared:
+            return
+        for limit in (directory / name for name in ("memory.max", "memory.high", "cpu.max")):
+            if limit.exists() and not limit.read_text().startswith("max"):
+                raise unavailable(f"sandboxes would escape the limit in {limit}")
 
 
 def _legacy(own: dict[str, str]) -> Hierarchy:

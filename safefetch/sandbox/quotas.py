@@ -49,10 +49,10 @@ class Quotas:
     """
 
     cpu_seconds: float = 30
-    memory_bytes: int = 512 << 20
+    memory_bytes: int = 1 << 30
     processes: int = 64
     open_files: int = 256
-    disk_bytes: int = 128 << 20
+    disk_bytes: int = 256 << 20
     wall_seconds: float = 60
     output_bytes: int = 1 << 20
     image_bytes: int = 8 << 20

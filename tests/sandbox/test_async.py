@@ -85,3 +85,31 @@ def test_a_callback_that_would_never_be_awaited_is_refused(name):
 async def test_a_failed_start_is_raised(tmp_path):
     with pytest.raises(SandboxUnavailable, match="not a cgroup"):
         await AsyncSandbox(cgroup=tmp_path).__aenter__()
+
+
+@pytest.mark.anyio
+async def test_output_and_an_interrupt_on_the_event_loop():
+    async with AsyncSandbox() as box:
+        pieces = []
+        assert (await box.run("print(1)", on_output=pieces.append)).stdout == "".join(pieces)
+
+        async def on_output(piece):
+            await box.interrupt()
+
+        result = await box.run(f"x = 1; print()\n{SLEEP}", on_output=on_output)
+        assert (result.interrupted, (await box.run("x")).value) == (True, "1")
+        assert box.alive
+    assert not box.alive
+
+
+@pytest.mark.anyio
+async def test_cancelling_while_a_callback_waits():
+    async def on_output(piece):
+        scope.cancel()
+        await anyio.sleep(50)
+
+    async with AsyncSandbox() as box:
+        with anyio.CancelScope() as scope:
+            await box.run(f"print()\n{SLEEP}", on_output=on_output)
+        with anyio.fail_after(30):
+            assert (await box.run("'time' in dir()")).value == "False"

@@ -6,6 +6,7 @@ import mimetypes
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -275,3 +276,60 @@ def test_each_cell_gives_one_audit_record(start, caplog):
     assert records[0].code_sha256 == hashlib.sha256(b"print('secret')").hexdigest()
     assert list(map(json.loads, caplog.messages)) == list(map(dataclasses.asdict, records))
     assert "secret" not in caplog.text
+
+
+def test_a_callback_that_raises_kills_the_cell(box):
+    with pytest.raises(ZeroDivisionError):
+        box.run("import time\nprint(1)\ntime.sleep(50)", on_output=lambda _: 1 / 0)
+    assert box.run("'time' in dir()").value == "False"
+
+
+def test_a_slow_callback_does_not_let_a_cell_run_on(box):
+    code = "import time\nprint(end='a')\nwhile time.process_time() < 5: pass"
+    spent = []
+
+    def on_output(_):
+        if not spent:
+            before = box._jail.cgroup.cpu_seconds()
+            time.sleep(0.5)
+            spent.append(box._jail.cgroup.cpu_seconds() - before)
+            box.interrupt()
+
+    assert box.run(code, on_output=on_output).interrupted
+    assert spent[0] < 0.1
+
+
+def test_a_callback_can_read_files_but_not_run_a_cell(box):
+    def on_output(_):
+        assert box.read_file("a") == b""
+        with pytest.raises(SandboxError, match="a cell is running"):
+            box.run("")
+
+    assert box.run("open('a', 'w').close(); print()", on_output=on_output).stdout == "\n"
+
+
+def test_interrupts_that_race_with_cells_cost_no_state(box):
+    box.run("import time\nkept = 1")
+    done = threading.Event()
+
+    def keep_interrupting():
+        while not done.wait(0.001):
+            box.interrupt()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(keep_interrupting)
+        try:
+            results = [box.run(f"time.sleep({n % 5 / 2000})") for n in range(300)]
+        finally:
+            done.set()
+    assert any(result.interrupted for result in results)
+    assert all(result.ok or result.interrupted for result in results)
+    assert box.run("kept").value == "1"
+
+
+def test_a_server_in_its_own_session_outlives_an_interrupt(box):
+    box.run(
+        "import subprocess as s, time\nserver = s.Popen(['sleep', '50'], start_new_session=True)"
+    )
+    box.run("print(); time.sleep(50)", on_output=lambda _: box.interrupt())
+    assert box.run("server.poll() is None").value == "True"

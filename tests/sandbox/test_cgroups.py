@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from safefetch.sandbox import SandboxUnavailable, cgroup, hierarchy
+from safefetch.sandbox import SandboxUnavailable, cgroup, hierarchy, systemd_scope
 
 V2 = "30 24 0:26 {} {} rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1 = "31 24 0:27 {} {} rw - cgroup cgroup rw,{}\n"
@@ -39,6 +39,7 @@ def test_own_cgroups(mountinfo, membership, expected):
 def service(tmp_path, monkeypatch):
     """A version 2 cgroup that holds this process, and so refuses to enable controllers."""
     monkeypatch.setattr(hierarchy, "_PROC", tmp_path)
+    monkeypatch.setattr(systemd_scope, "_RUNNING_MARK", tmp_path / "systemd")
     monkeypatch.delenv(hierarchy.CGROUP_VARIABLE, raising=False)
     (tmp_path / "mountinfo").write_text(V2.format("/", tmp_path))
     (tmp_path / "cgroup").write_text("0::/app.service\n")
@@ -95,6 +96,65 @@ def test_what_is_missing_is_named(service, files, message):
         (service.parent / name).write_text(text)
     with pytest.raises(SandboxUnavailable, match=message):
         hierarchy.find("self")
+
+
+@pytest.fixture
+def systemd(service, monkeypatch):
+    """Stand-ins for its programs. `virtual_machine.sh` tries the real ones."""
+    folder = service.parent / "systemd"
+    folder.mkdir()
+    monkeypatch.setattr(systemd_scope, "_PATH", f"{folder}:/usr/bin:/bin")
+    monkeypatch.setattr(hierarchy, "_own_scope", hierarchy._OwnScope())
+
+    def install(name, script):
+        (folder / name).write_text(f"#!/bin/sh\ncd {service.parent}\n{script}\n")
+        (folder / name).chmod(0o755)
+
+    install("systemctl", "echo no")
+    install(
+        "systemd-run",
+        """for word; do case $word in --unit=*) unit=${word#--unit=};; esac; done
+        mkdir $unit; echo $unit >>started
+        echo memory pids | tee $unit/cgroup.controllers >$unit/cgroup.subtree_control
+        read -r _; echo 0::/$unit; exec sh >/dev/null 2>&1""",
+    )
+    yield install
+    if found := hierarchy._own_scope._found:
+        found[0].close()
+
+
+def test_systemd_is_asked_for_one_scope_and_the_application_stays(service, systemd):
+    found = hierarchy.find(None)
+    assert hierarchy.find(None) == found
+    (name,) = (service.parent / "started").read_text().split()
+    assert set(found.parents.values()) == {str(service.parent / name)}
+    assert not any(path.is_dir() for path in service.iterdir())
+    assert found.attaching_scope.attaching_command("child")[-2:] == [name, "/child"]
+    (service.parent / "cgroup.procs").touch()
+    assert hierarchy.find(None).attaching_scope is None
+
+    found.attaching_scope.close()
+    assert (service.parent / name / "cgroup.kill").read_text() == "1\n"
+    assert hierarchy.find(None).parents != found.parents
+
+
+def test_a_unit_that_is_delegated_but_unmarked_is_used(service, systemd):
+    systemd("systemctl", "echo yes")
+    assert set(hierarchy.find(None).parents.values()) == {str(service)}
+
+
+def test_a_scope_is_no_way_round_the_applications_limit(service, systemd):
+    (service / "cpu.max").write_text("max 100000\n")
+    hierarchy.find(None)
+    (service / "memory.max").write_text("1000000\n")
+    with pytest.raises(SandboxUnavailable, match=r"escape the limit.*Delegate=yes"):
+        hierarchy.find(None)
+
+
+def test_what_systemd_says_in_refusing_is_passed_on(systemd):
+    systemd("systemd-run", "echo Failed to connect to bus >&2; exit 1")
+    with pytest.raises(SandboxUnavailable, match=r"Failed to connect to bus.*dbus-user-session"):
+        cgroup.Cgroup().create(None, 1 << 28, 5)
 
 
 @pytest.fixture

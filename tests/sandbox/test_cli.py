@@ -68,6 +68,8 @@ def test_files_in_and_out(run, tmp_path):
         ("", ["--processes", "0"], 2, "processes must be"),
         ("", ["--deny-host", "example.com"], 2, "--allow-host"),
         ("import time; time.sleep(20)", ["--wall-seconds", "0.1"], 4, "--wall-seconds 0.1"),
+        ("print('x' * 999)", ["--output-bytes", "100"], 4, "cut to --output-bytes 100"),
+        ("", ["--python", "absent"], 1, "names no interpreter"),
         ("files = [open(__file__) for _ in range(40)]", ["--open-files", "20"], 4, "--open-files"),
     ],
     ids=lambda value: str(value)[:20],
@@ -92,6 +94,13 @@ def test_allow_host(run, origins):
     code, _, errors = run(source.format(unlisted), *flags)
     assert (code, unlisted.connections) == (3, 0)
     assert "allow_hosts" in errors
+
+
+def test_an_upstream_proxy(run, origins):
+    upstream = origins.start()
+    flags = ["--allow-host", "a.test", "--proxy", f"http://{upstream.address}:{upstream.port}"]
+    run("import urllib.request as u; u.urlopen('http://a.test/')", *flags, "--proxy-resolves")
+    assert upstream.connections == 1
 
 
 def test_a_terminal_gets_no_escape_sequences(run, monkeypatch):

@@ -265,3 +265,36 @@ def test_an_ordinary_user_gets_every_quota_files_and_egress():
         done = subprocess.run(arguments, cwd="/", capture_output=True, text=True)
     assert done.stdout.endswith(" b'[1. 1. 1.]'\n"), done.stdout + done.stderr
     assert done.stdout.count("enforced") == 7
+
+
+def test_an_interrupt_at_a_random_instant_leaks_nothing():
+    code = """
+        import gc, random, signal
+        from safefetch import Policy
+        def use(policy):
+            with Sandbox(policy) as box:
+                box.write_file('a/b', 'x')
+                box.run('print(1)', on_output=len)
+                box.run('import os; os._exit(0)')
+                box.read_file('a/b'), box.list_files()
+        def held():
+            gc.collect()
+            return sorted(os.listdir('/proc/self/fd')), threading.active_count()
+        policies = [None, Policy(allow_hosts=[])]
+        use(policies[1])
+        started = time.monotonic(); use(policies[1]); seconds = time.monotonic() - started
+        before, interrupted = held(), 0
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(0)
+        for round in range(int(os.environ.get('SAFEFETCH_TEST_ROUNDS', 40))):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, seconds * (1 - random.random() ** 2))
+                use(policies[round % 2])
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                interrupted += 1
+        assert interrupted and held() == before, (interrupted, held(), before)
+        report(); input()
+    """
+    with application(code) as (pid, pids, _):
+        assert len(children(pid) - set(pids)) == 1  # the first sandbox's watchdog, and no zombie

@@ -213,6 +213,15 @@ class Interpreter:
         for earlier in reversed(entries):
             earlier.tb_next, entry = entry, earlier
         error.__traceback__ = entry
+        if isinstance(error, KeyboardInterrupt) and "traceback" not in sys.modules:
+            # On a busy machine, importing it could use up the second that the cell has to stop in.
+            print("Traceback (most recent call last):", file=sys.stderr)
+            for each in entries:
+                code = each.tb_frame.f_code
+                place = f'File "{code.co_filename}", line {each.tb_lineno}, in {code.co_name}'
+                print(f"  {place}", file=sys.stderr)
+            print(summary(error), file=sys.stderr)
+            return
         try:
             import traceback
 

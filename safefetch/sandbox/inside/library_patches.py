@@ -30,6 +30,14 @@ def _patch_pillow(image: "Any") -> None:
     image.Image.show = lambda self, *_, **__: display(self)
 
 
+def _patch_plotly(module: "Any") -> None:
+    def show(*_: object, **__: object) -> None:
+        advice = "Draw it with matplotlib, or save it with write_html."
+        print(f"A plotly figure needs a browser, so it cannot be shown. {advice}", file=sys.stderr)
+
+    module.BaseFigure.show = show
+
+
 def _patch_ipython(module: "Any") -> None:
     from .display import display
 
@@ -46,6 +54,7 @@ _PATCHES: "dict[str, Callable[[Any], None]]" = {
     "matplotlib.pyplot": _patch_pyplot,
     "matplotlib.figure": _patch_figure,
     "PIL.Image": _patch_pillow,
+    "plotly.basedatatypes": _patch_plotly,
     "IPython.display": _patch_ipython,
     "multiprocessing": _patch_multiprocessing,
 }
