@@ -1,66 +1,26 @@
-"""Fetch URLs chosen by people and models you do not trust."""
+"""Fetch URLs chosen by people and models you do not trust.
 
+Start with `safe_fetch`. `Fetcher` holds settings and connections, `Client` and `SafeTransport`
+guard httpx, and `Policy` says where requests may go. Every refusal is a `Blocked`.
+"""
+
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from safefetch.lazy import lazy_names
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from safefetch.adapters.httpx import AsyncClient, AsyncSafeTransport, Client, SafeTransport
-    from safefetch.decisions import Decision
-    from safefetch.errors import (
-        Blocked,
-        BudgetExceeded,
-        DeadlineExceeded,
-        PolicyError,
-        Reason,
-        is_retryable,
-    )
-    from safefetch.fetch.batch import FetchResult
-    from safefetch.fetch.check import Target, check_url, check_url_async
-    from safefetch.fetch.fetcher import AsyncFetcher, Fetcher, safe_fetch, safe_fetch_async
-    from safefetch.fetch.response import Response
-    from safefetch.fetch.sockets import check_host, check_host_async, connect, connect_async
-    from safefetch.rules.policy import Policy
+    from safefetch.public import *  # noqa: F403
 else:
-    __getattr__, __dir__ = lazy_names(
-        __name__,
-        {
-            "adapters.httpx": "AsyncClient AsyncSafeTransport Client SafeTransport",
-            "decisions": "Decision",
-            "errors": "Blocked BudgetExceeded DeadlineExceeded PolicyError Reason is_retryable",
-            "fetch.batch": "FetchResult",
-            "fetch.check": "Target check_url check_url_async",
-            "fetch.fetcher": "AsyncFetcher Fetcher safe_fetch safe_fetch_async",
-            "fetch.response": "Response",
-            "fetch.sockets": "check_host check_host_async connect connect_async",
-            "rules.policy": "Policy",
-        },
-    )
+    # The names all load when one is first used, so a command that needs none starts sooner.
 
-__all__ = [
-    "AsyncClient",
-    "AsyncFetcher",
-    "AsyncSafeTransport",
-    "Blocked",
-    "BudgetExceeded",
-    "Client",
-    "DeadlineExceeded",
-    "Decision",
-    "FetchResult",
-    "Fetcher",
-    "Policy",
-    "PolicyError",
-    "Reason",
-    "Response",
-    "SafeTransport",
-    "Target",
-    "check_host",
-    "check_host_async",
-    "check_url",
-    "check_url_async",
-    "connect",
-    "connect_async",
-    "is_retryable",
-    "safe_fetch",
-    "safe_fetch_async",
-]
+    def __getattr__(name: str) -> object:
+        if name == "__all__" or not name.startswith("_"):
+            public = import_module("safefetch.public")
+            globals().update({each: getattr(public, each) for each in ("__all__", *public.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module 'safefetch' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

@@ -87,8 +87,10 @@ class _BaseFetcher:
     ) -> Batch:
         # Every option is checked now, and content_types is read once even if it is a generator.
         plan, fetch = self._session.plan_for(options), self._session.fetch
-        if not isinstance(options.get("content"), str | bytes | None):
-            raise TypeError("fetch_all sends content to every URL, so it must be bytes or a string")
+        if options.get("files") or not isinstance(options.get("content"), str | bytes | None):
+            raise TypeError(
+                "fetch_all sends one body to every URL, so it cannot be a stream or file"
+            )
         build_request("http://localhost/", plan, options, is_async)
         if "content_types" in options:
             options = {**options, "content_types": plan.content_types}

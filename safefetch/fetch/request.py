@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import httpx
 
+from safefetch import __version__
 from safefetch.http1.decoding import decodable
 from safefetch.rules.budget import Caps
 from safefetch.rules.chain import Body, Request, with_basic_auth
@@ -16,7 +17,8 @@ from safefetch.rules.headers import RawHeaders, values_of
 from safefetch.rules.url import Url, parse_url
 from safefetch.settings import UrlLike, caps_from
 
-USER_AGENT = b"safefetch/0.2"
+USER_AGENT = f"safefetch/{__version__}".encode()
+_MAX_HELD_FORM_BYTES = 10_000_000  # held so that a 307 can send it again; larger ones are streamed
 _BODY_OPTIONS = ("content", "json", "data", "files")
 
 
@@ -93,8 +95,9 @@ def _encoded(
 ) -> tuple[RawHeaders, Body]:
     """httpx encodes the body. It is given no host, as it would parse one differently."""
     request = httpx.Request(method, "/", headers=headers, **content)
-    if isinstance(request.stream, httpx.ByteStream):
-        return request.headers.raw, request.content
+    size = int(request.headers.get("Content-Length", -1)) if "files" in content else -1
+    if isinstance(request.stream, httpx.ByteStream) or 0 <= size <= _MAX_HELD_FORM_BYTES:
+        return request.headers.raw, request.read()
     if not isinstance(request.stream, AsyncIterable if is_async else Iterable):
         raise TypeError(
             f"content must be bytes or {'an async' if is_async else 'a plain'} iterable"

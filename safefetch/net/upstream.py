@@ -96,7 +96,9 @@ def _parse(proxy: ProxySetting, resolves: bool, setting: str) -> Upstream:
 def _is_exempt(url: Url, no_proxy: str) -> bool:
     """As curl reads NO_PROXY: a name covers those under it, and a network its literal addresses."""
     for entry in no_proxy.replace(",", " ").split():
-        host = entry.removesuffix(f":{url.port}").strip("[]").lstrip("*").strip(".")
+        is_bare_ipv6 = entry.count(":") > 1 and "[" not in entry
+        host = entry if is_bare_ipv6 else entry.removesuffix(f":{url.port}")
+        host = host.strip("[]").lstrip("*").strip(".")
         if entry == "*" or url.name == host or (not url.address and url.name.endswith(f".{host}")):
             return True
         with suppress(ValueError):

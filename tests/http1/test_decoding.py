@@ -112,7 +112,7 @@ def test_gzip_that_a_server_left_unfinished(body, sizes, level):
 
 
 def test_a_missing_package_is_named(monkeypatch):
-    monkeypatch.delitem(inflaters(), b"br")
+    monkeypatch.setattr("safefetch.http1.decoding.inflaters", dict)
     with pytest.raises(httpx.DecodingError, match=r"'br', is not supported until brotli>=1\.2 is"):
         decode(b"br", b"x")
 
@@ -145,7 +145,7 @@ def test_a_zstd_window_over_8_mib_is_an_error():
         decode(b"zstd", frame(24))
 
 
-@pytest.mark.parametrize("coding", [b"compress", b"gzip, gzip, gzip", b"gzip, \xff\x1b" * 99])
+@pytest.mark.parametrize("coding", [b"compress", b"gzip, gzip, gzip", b"gzip, \xff\x1b," * 99])
 def test_unsupported_codings_are_named(coding):
     with pytest.raises(httpx.DecodingError, match="not supported") as caught:
         decode(coding, b"x")

@@ -40,7 +40,7 @@ def test_a_steps_timeout_is_clamped_to_the_deadline(monkeypatch):
     with refused("deadline", r"budget_seconds=5\.$") as caught:
         budget.until(Phase.SEND)
     assert isinstance(caught.value, httpx.TimeoutException)
-    assert Budget(Caps(budget_seconds=None), URL).until() == inf
+    assert Budget(Caps(budget_seconds=None), URL).until(Phase.SEND) == inf
 
 
 def test_each_cap_is_a_budget_error_with_its_own_reason():
