@@ -100,7 +100,9 @@ def _as_seen(html: str, findings: Findings) -> tuple[list[Element], Visibility]:
 
     if any(element.tag == "noscript" for element in elements):
         unscripted = tree.parse(html, scripting=False)
-        without_scripts = Visibility(unscripted, Cascade(unscripted), scripting=False)
+        without_scripts = Visibility(
+            unscripted, Cascade(unscripted), revealed={e for e in unscripted if e.tag == "noscript"}
+        )
         if revealing.outweighs(revealing.seen_length(unscripted, without_scripts), seen):
             findings.notes.append(
                 "The visible page was nearly empty, so its hidden <noscript> text was used."

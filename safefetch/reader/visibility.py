@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 from functools import cached_property
 from itertools import accumulate
 
@@ -32,65 +32,85 @@ _PICTURES = {"canvas", "iframe", "img", "object", "picture", "svg", "video"}
 _SVG_TEXT = {"a", "text", "textpath", "tspan"}
 _CONCEALING = {"display", "visibility", "opacity"}
 
-Appearances = tuple[Appearance, ...]  # one for each view
-
 
 class Visibility:
-    """`revealed` elements are judged as if a script had since shown them."""
+    """The verdict on each element of a page, worked out when it is first asked for.
+
+    Text that is seen in the first view needs no other, so most of a page is judged only once.
+    `revealed` elements are judged as if a script had since shown them.
+    """
 
     def __init__(
         self,
         elements: list[Element],
         cascade: Cascade,
         *,
-        scripting: bool = True,
         revealed: Collection[Element] = (),
     ) -> None:
         self._elements = elements
         self._cascade = cascade
-        self._scripting = scripting
+        self._revealed = revealed
         self._over_artwork: dict[Element, bool] = {}
-        views = cascade.views()
-        page = canvas(is_known=not cascade.has_linked_sheet, is_dark=cascade.is_dark)
-        derived: dict[Hashable, Appearances] = {}
-        self._appearances: list[Appearances] = []
-        for element in elements:
-            above = (
-                self._appearances[element.parent.index] if element.parent else (page,) * len(views)
-            )
-            traits = self._traits(element)
-            is_revealed = element in revealed
-            key = above, traits, is_revealed, cascade.signature(element)
-            if (appearances := derived.get(key)) is None:
-                appearances = derived[key] = tuple(
-                    self._derive(element, traits, parent, view, is_revealed)
-                    for parent, view in zip(above, views, strict=True)
-                )
-            self._appearances.append(appearances)
+        self._views = cascade.views()
+        self._canvas = canvas(is_known=not cascade.has_linked_sheet, is_dark=cascade.is_dark)
+        self._derived: dict[Hashable, Appearance] = {}
+        self._known: list[list[Appearance | None]] = [[None] * len(elements) for _ in self._views]
 
     def why_unseen(self, element: Element) -> str:
         """Why the text directly inside `element` is seen in no view; empty if it is seen."""
-        appearances = self._appearances[element.index]
-        for appearance in appearances:
+        first = self._appearance(element)
+        if not first.unseen:
+            return self._why_not_drawn(element, first)
+        reasons = set()
+        for appearance in self._appearances(element):
             if not appearance.unseen:
                 return self._why_not_drawn(element, appearance)
-        if any(
-            appearance.unseen == "colour" for appearance in appearances
-        ) and self._is_over_artwork(element):
-            return ""
-        return appearances[0].unseen
+            reasons.add(appearance.unseen)
+        return "" if "colour" in reasons and self._is_over_artwork(element) else first.unseen
 
     def why_box_unseen(self, element: Element) -> str:
         """As `why_unseen`, for a picture: its font and its colours do not matter."""
-        appearances = self._appearances[element.index]
-        is_seen = any(k.is_visible and not (k.removed or is_off_screen(k)) for k in appearances)
-        return "" if is_seen else appearances[0].unseen
+        for each in self._appearances(element):
+            if each.is_visible and not (each.removed or is_off_screen(each)):
+                return ""
+        return self._appearance(element).unseen
 
     def is_removed(self, element: Element) -> bool:
-        return all(appearance.removed for appearance in self._appearances[element.index])
+        """Whether nothing inside `element` can be seen, whatever its own style."""
+        if not self._appearance(element).removed:
+            return False
+        return all(each.removed for each in self._appearances(element))
 
     def display(self, element: Element) -> str:
-        return self._appearances[element.index][0].display
+        """The `display` that the page gives it, if any."""
+        return self._appearance(element).display
+
+    def _appearances(self, element: Element) -> Iterator[Appearance]:
+        return (self._appearance(element, view) for view in range(len(self._views)))
+
+    def _appearance(self, element: Element, view_number: int = 0) -> Appearance:
+        known = self._known[view_number]
+        if appearance := known[element.index]:
+            return appearance
+        path, above = [element], element.parent
+        while above is not None and not (appearance := known[above.index]):
+            path.append(above)
+            above = above.parent
+        appearance = appearance or self._canvas
+        view = self._views[view_number]
+        for each in reversed(path):
+            if not appearance.removed:
+                key = (
+                    appearance,
+                    self._traits(each),
+                    each in self._revealed,
+                    self._cascade.signature(each, view),
+                )
+                if (derived := self._derived.get(key)) is None:
+                    derived = self._derived[key] = self._derive(each, key[1], appearance, view)
+                appearance = derived
+            known[each.index] = appearance
+        return appearance
 
     def _why_not_drawn(self, element: Element, appearance: Appearance) -> str:
         is_stray = appearance.in_svg and element.tag not in _SVG_TEXT
@@ -98,7 +118,7 @@ class Visibility:
 
     def _traits(self, element: Element) -> ElementTraits:
         tag, attributes = element.tag, element.attributes
-        if tag in _NEVER_DRAWN and (self._scripting or tag != "noscript"):
+        if tag in _NEVER_DRAWN and (tag != "noscript" or element not in self._revealed):
             return ElementTraits(tag, _NEVER_DRAWN[tag], can_be_shown=False)
         if tag == "template" and element.keyword("shadowrootmode") not in ("open", "closed"):
             return ElementTraits(tag, "template", can_be_shown=False)
@@ -113,24 +133,18 @@ class Visibility:
         return ElementTraits(tag, unshown, True, is_link, self._cascade.has_foreign_class(element))
 
     def _derive(
-        self,
-        element: Element,
-        traits: ElementTraits,
-        parent: Appearance,
-        view: View,
-        is_revealed: bool,
+        self, element: Element, traits: ElementTraits, parent: Appearance, view: View
     ) -> Appearance:
         try:
-            declared = {} if parent.removed else self._cascade.declared(element, view)
-            style = Style(declared, parent.variables)
+            style = Style(self._cascade.declared(element, view), parent.variables)
         except RecursionError:  # browsers, too, give up on a value this deep
             style = Style({}, parent.variables)
         # A property that is animated has no one value: `opacity: 0` is where a fade-in starts.
         for token in style.get("animation-name"):
             if token.type in ("ident", "string"):
-                for name in self._cascade.animated.get(token.value, ()):
+                for name in self._cascade.animated(token.value):
                     style.values.pop(name, None)
-        if is_revealed:
+        if element in self._revealed:
             traits = traits._replace(unshown="")
             for name in _CONCEALING:
                 style.values.pop(name, None)
@@ -144,7 +158,7 @@ class Visibility:
                 found = self._over_artwork[element]
                 break
             path.append(element)
-            appearance = self._appearances[element.index][0]
+            appearance = self._appearance(element)
             found = self._holds_layered_artwork(element)
             if appearance.paints:
                 break
@@ -156,7 +170,7 @@ class Visibility:
 
     def _holds_layered_artwork(self, element: Element) -> bool:
         return any(
-            self._appearances[child.index][0].is_layered and self._artwork(child, 0)
+            self._appearance(child).is_layered and self._artwork(child, 0)
             for child in element.child_elements()
         )
 
@@ -166,10 +180,8 @@ class Visibility:
 
     @cached_property
     def _artwork_before(self) -> list[int]:
-        counts = (
-            not appearances[0].removed and (appearances[0].paints or element.tag in _PICTURES)
-            for element, appearances in zip(self._elements, self._appearances, strict=True)
-        )
+        pairs = ((element, self._appearance(element)) for element in self._elements)
+        counts = (not it.removed and (it.paints or e.tag in _PICTURES) for e, it in pairs)
         return list(accumulate(counts, int.__add__, initial=0))
 
 

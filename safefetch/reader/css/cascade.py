@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from itertools import count
 from math import inf
@@ -18,9 +16,11 @@ from safefetch.reader.css import media
 from safefetch.reader.css.index import Index
 from safefetch.reader.css.matching import Selector
 from safefetch.reader.css.media import INTERACTING_VIEWS, VIEWS, View
-from safefetch.reader.css.properties import Declaration, declarations, parse_declarations
+from safefetch.reader.css.properties import Declaration, parse_declarations
+from safefetch.reader.css.screening import worth_parsing
 from safefetch.reader.css.selectors import InvalidSelector, SelectorParser
-from safefetch.reader.css.values import Token, significant, split, word
+from safefetch.reader.css.syntax import statements
+from safefetch.reader.css.values import Token, significant, split, tokenize, word
 from safefetch.reader.tree import Element
 
 BACKDROP = "::backdrop"  # a background painted by ::before or ::after
@@ -38,6 +38,9 @@ _HINTS_BY_TAG = {
     "font": {"color": "color"},
     "svg": _SVG_HINTS | _SIZE_HINTS,
 }
+_MAX_NESTING = 32  # rules inside rules; each level scans its text again
+_PLAIN_AT_KEYWORD = re.compile(r"@([\w-]++)(?!\\)")
+_CONTAINER_NAME = re.compile(r"^\s*+[\w-]++(?!\()")
 _BARE_HEX = re.compile(r"[0-9a-f]{6}")
 
 
@@ -51,16 +54,20 @@ class Block(NamedTuple):
     declarations: list[Declaration]
 
 
-@dataclass(frozen=True)
-class _Context:
+class _Context(NamedTuple):
+    """What the rules round a rule say about where it applies."""
+
     scope: Element | None
     views: frozenset[View]
     layer: tuple[float, ...] = ()
     parents: Sequence[Selector] = ()
     interacting: bool | None = None  # undecided until a selector depends on it
+    depth: int = 0
 
 
 class Cascade:
+    """The style rules of one page, each matched to its elements."""
+
     def __init__(self, elements: list[Element]) -> None:
         self._elements = elements
         self._blocks: dict[Element, list[Block]] = defaultdict(list)
@@ -68,7 +75,9 @@ class Cascade:
         self._layers: dict[tuple[tuple[float, ...], str], int] = {}
         self._parsed: dict[str, list[Declaration]] = {}
         self._conditions: set[frozenset[View]] = set()
-        self.animated: dict[str, set[str]] = defaultdict(set)  # properties, by @keyframes name
+        self._keyframes: dict[str, list[str]] = defaultdict(list)
+        self._animated: dict[str, set[str]] = {}
+        self._is_foreign: dict[str, bool] = {}  # by class attribute
         self.has_linked_sheet = False
         self.is_dark = False
         for element in elements:
@@ -91,16 +100,32 @@ class Cascade:
         """Whether it has a class that only a sheet we have not seen can give a meaning."""
         if not self.has_linked_sheet or "class" not in element.attributes:
             return False
-        return not self._blocks or not self.index.classes_asked_for.issuperset(element.classes())
+        if not self._blocks:
+            return True
+        classes = element.get("class")
+        if classes not in self._is_foreign:
+            named = self.index.named_by_rules
+            self._is_foreign[classes] = any(f".{name}" not in named for name in element.classes())
+        return self._is_foreign[classes]
 
-    def signature(self, element: Element) -> Hashable:
-        """Equal for elements that have the same declarations."""
+    def animated(self, animation: str) -> set[str]:
+        """The properties that the `@keyframes` of this name change."""
+        if animation not in self._animated:
+            frames = [each for body in self._keyframes[animation] for _, each in statements(body)]
+            changed = {each.name for frame in frames if frame for each in self._parse(frame)}
+            self._animated[animation] = changed
+        return self._animated[animation]
+
+    def signature(self, element: Element, view: View) -> Hashable:
+        """Equal for elements that have the same declarations; `None` for one that has none."""
         attributes = element.attributes
         hints = _HINTS_BY_TAG.get(element.tag, ()) if attributes else ()
         blocks = self._blocks.get(element)
+        if not (blocks or hints or "style" in attributes):
+            return None
         return (
             attributes.get("style"),
-            tuple([block.order for block in blocks]) if blocks else None,
+            tuple([block.order for block in blocks if view in block.views]) if blocks else None,
             tuple([attributes.get(name) for name in hints]) if hints else None,
         )
 
@@ -149,48 +174,46 @@ class Cascade:
                 schemes = element.keyword("content").split()
                 self.is_dark = "dark" in schemes and "light" not in schemes
             return
-        views = media.views_matching(tinycss2.parse_component_value_list(element.get("media")))
+        views = media.views_matching(element.get("media"))
         if element.tag == "link":
             is_sheet = (
                 "stylesheet" in element.keyword("rel").split() or element.get("as") == "style"
             )
             self.has_linked_sheet |= is_sheet and (bool(views) or "onload" in element.attributes)
         elif views and element.keyword("type") in ("", "text/css"):
-            rules = tinycss2.parse_stylesheet(element.own_text(), skip_comments=True)
-            for rule in rules:
-                with suppress(RecursionError):  # browsers, too, give up on a rule this deep
-                    self._read_rules([rule], _Context(element.scope, views))
+            rules = statements(element.own_text(), is_sheet=True)
+            self._read_rules(rules, _Context(element.scope, views))
 
-    def _read_rules(self, nodes: list[Token], context: _Context) -> None:
-        for node in nodes:
-            if node.type == "qualified-rule":
-                self._read_style_rule(node, context)
-            elif node.type == "at-rule":
-                self._read_at_rule(node, context)
+    def _read_rules(self, rules: Iterable[tuple[str, str | None]], context: _Context) -> None:
+        for head, body in rules:
+            try:
+                if head.startswith("@"):
+                    self._read_at_rule(head, body or "", context)
+                elif body and (selectors := worth_parsing(head, self.index)):
+                    self._read_style_rule(selectors, body, context)
+            except RecursionError:  # browsers, too, give up on a rule this deep
+                continue
 
-    def _read_at_rule(self, rule: Token, context: _Context) -> None:
-        name = rule.lower_at_keyword
+    def _read_at_rule(self, head: str, body: str, context: _Context) -> None:
+        name, prelude = _at_rule(head)
         if name == "import":
             self.has_linked_sheet = True
         elif name == "layer":
-            for layer_name in split(significant(rule.prelude), ","):
+            for layer_name in split(significant(tokenize(prelude)), ","):
                 layer = self._layer(context.layer, layer_name)
-            self._read_contents(rule, replace(context, layer=layer))
+            self._read_block(body, context._replace(layer=layer))
         elif name in ("media", "container"):
-            is_named = name == "container" and any(map(word, significant(rule.prelude)[:1]))
-            query = significant(rule.prelude)[is_named:]
+            query = _CONTAINER_NAME.sub("", prelude) if name == "container" else prelude
             if views := context.views & media.views_matching(query):
-                self._read_contents(rule, replace(context, views=views))
-        elif name == "supports" and media.is_supported(rule.prelude):
-            self._read_contents(rule, context)
-        elif name == "scope" and (roots := significant(rule.prelude)[:1]):
+                self._read_block(body, context._replace(views=views))
+        elif name == "supports" and media.is_supported(prelude):
+            self._read_block(body, context)
+        elif name == "scope" and (roots := significant(tokenize(prelude))[:1]):
             if roots[0].type == "() block":
-                self._read_style_rule(rule, context, roots[0].content)
+                selectors = worth_parsing(tinycss2.serialize(roots[0].content), self.index)
+                self._read_style_rule(selectors, body, context)
         elif name in ("keyframes", "-webkit-keyframes"):
-            animated = self.animated[tinycss2.serialize(rule.prelude).strip(' \t\r\n"')]
-            for frame in _contents(rule):
-                if frame.type == "qualified-rule":
-                    animated.update(each.name for each in declarations(_contents(frame)))
+            self._keyframes[tinycss2.serialize(tokenize(prelude)).strip(' \t\r\n"')].append(body)
 
     def _layer(self, outer: tuple[float, ...], name: list[Token]) -> tuple[float, ...]:
         for part in split(name, "."):
@@ -198,12 +221,12 @@ class Cascade:
             outer = (*outer, self._layers.setdefault((outer, label), len(self._layers)))
         return outer
 
-    def _read_style_rule(
-        self, rule: Token, context: _Context, prelude: list[Token] | None = None
-    ) -> None:
+    def _read_style_rule(self, selector_list: str, body: str, context: _Context) -> None:
+        if "{" not in body and not self._parse(body):  # it sets nothing that we judge
+            return
         parser = SelectorParser(self.index, context.parents, bool(context.interacting))
         try:
-            selectors = parser.parse(rule.prelude if prelude is None else prelude)
+            selectors = parser.parse(tokenize(selector_list))
         except InvalidSelector:
             return
         if parser.saw_interaction and context.interacting is None:
@@ -211,18 +234,17 @@ class Cascade:
                 (False, context.views - INTERACTING_VIEWS),
                 (True, context.views & INTERACTING_VIEWS),
             ):
-                either = replace(context, views=views, interacting=interacting)
-                self._read_style_rule(rule, either, prelude)
-        # Most rules of a large sheet are for other pages: their bodies are never parsed.
+                either = context._replace(views=views, interacting=interacting)
+                self._read_style_rule(selector_list, body, either)
         elif any(all(compound.candidates for compound in s.compounds) for s in selectors):
-            self._read_contents(rule, replace(context, parents=selectors))
+            self._read_block(body, context._replace(parents=selectors))
 
-    def _read_contents(self, rule: Token, context: _Context) -> None:
-        nodes = _contents(rule)
-        if context.parents and (found := declarations(nodes)):
+    def _read_block(self, body: str, context: _Context) -> None:
+        if context.parents and (found := self._parse(body)):
             for selector in context.parents:
                 self._apply(selector, found, context)
-        self._read_rules(nodes, context)
+        if context.depth < _MAX_NESTING and ("{" in body or "@" in body):
+            self._read_rules(statements(body), context._replace(depth=context.depth + 1))
 
     def _apply(self, selector: Selector, found: list[Declaration], context: _Context) -> None:
         if selector.pseudo_element in ("before", "after"):
@@ -245,5 +267,9 @@ class Cascade:
                 self._conditions.add(context.views)
 
 
-def _contents(rule: Token) -> list[Token]:
-    return list(tinycss2.parse_blocks_contents(rule.content or [], skip_whitespace=True))
+def _at_rule(head: str) -> tuple[str, str]:
+    """The name of an at-rule, in lower case, and the text after it."""
+    if plain := _PLAIN_AT_KEYWORD.match(head):
+        return plain[1].lower(), head[plain.end() :]
+    keyword, *rest = tokenize(head)
+    return keyword.lower_value if keyword.type == "at-keyword" else "", tinycss2.serialize(rest)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import chain
+from operator import attrgetter
 
 from safefetch.reader.tree import Element
 
@@ -11,27 +14,53 @@ Candidates = Sequence[Element]  # in document order
 
 
 class Index:
+    """The elements of one page, by tag, class and attribute. Each table is made when first used."""
+
     def __init__(self, elements: list[Element]) -> None:
         self.elements = elements
-        self._by_key: dict[str, list[Element]] = defaultdict(list)
+        self._by_class: dict[str, list[Element]] = {}
         self._by_value: dict[str, dict[str, list[Element]]] = {}
         self._places: dict[tuple[Element | None, bool], dict[Element, tuple[int, int]]] = {}
         self._members: dict[str, set[Element]] = {}
         self._inherited: dict[str, list[str]] = {}
-        self.classes_asked_for: set[str] = set()
+        # These two hold names as a selector writes them: ".name" and "#name".
+        self.classes_and_ids: set[str] = set()
+        self.named_by_rules: set[str] = set()
+        alike: dict[str, list[Element]] = defaultdict(list)  # by the whole class attribute
         for element in elements:
-            self._by_key[element.tag].append(element)
+            if classes := element.attributes.get("class"):
+                alike[classes].append(element)
+            if name := element.attributes.get("id"):
+                self.classes_and_ids.add(f"#{name}")
+        self._groups_by_class: dict[str, list[list[Element]]] = defaultdict(list)
+        for group in alike.values():
+            for name in set(group[0].classes()):
+                self._groups_by_class[f".{name}"].append(group)
+        self.classes_and_ids.update(self._groups_by_class)
+
+    @cached_property
+    def _by_tag(self) -> dict[str, list[Element]]:
+        found = defaultdict(list)
+        for element in self.elements:
+            found[element.tag].append(element)
+        return found
+
+    @cached_property
+    def _by_attribute(self) -> dict[str, list[Element]]:
+        found = defaultdict(list)
+        for element in self.elements:
             for name in element.attributes:
-                self._by_key[f"[{name}"].append(element)
-            for name in set(element.classes()):
-                self._by_key[f".{name}"].append(element)
+                found[name].append(element)
+        return found
 
     def with_tag(self, tag: str) -> Candidates:
-        return self._by_key.get(tag, ())
+        return self._by_tag.get(tag, ())
 
     def with_class(self, name: str) -> Candidates:
-        self.classes_asked_for.add(name)
-        return self._by_key.get(f".{name}", ())
+        if name not in self._by_class:
+            groups = self._groups_by_class.get(f".{name}", ())
+            self._by_class[name] = sorted(chain.from_iterable(groups), key=attrgetter("index"))
+        return self._by_class[name]
 
     def class_test(self, name: str) -> Callable[[Element], bool]:
         if name not in self._members:
@@ -48,7 +77,7 @@ class Index:
         return self._inherited[name]
 
     def with_attribute(self, name: str) -> Candidates:
-        return self._by_key.get(f"[{name}", ())
+        return self._by_attribute.get(name, ())
 
     def with_value(self, name: str, value: str) -> Candidates:
         """Those whose attribute `name` is `value`, in any letter case."""

@@ -6,7 +6,17 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from safefetch.reader.css.values import Scale, Token, Value, length, significant, split, word
+from safefetch.reader.css.syntax import cached_if_short
+from safefetch.reader.css.values import (
+    Scale,
+    Token,
+    Value,
+    length,
+    significant,
+    split,
+    tokenize,
+    word,
+)
 
 
 class View(NamedTuple):
@@ -39,17 +49,21 @@ _DOTS = {"dppx": 1.0, "x": 1.0, "dpi": 1 / 96, "dpcm": 2.54 / 96}
 _FOREIGN_PREFIXES = ("-ms-", "-moz-", "-o-")
 
 
-def views_matching(queries: list[Token]) -> frozenset[View]:
+@cached_if_short
+def views_matching(queries: str) -> frozenset[View]:
     """The views in which a list of media queries holds."""
-    parts = split(significant(queries), ",")
+    parts = split(significant(tokenize(queries)), ",")
     if parts == [[]]:
         return ALL_VIEWS
     return frozenset(view for view in VIEWS if any(_query_holds(part, view) for part in parts))
 
 
-def is_supported(condition: list[Token]) -> bool:
+@cached_if_short
+def is_supported(condition: str) -> bool:
     """`@supports`, as a current browser would answer for properties that exist."""
-    return _holds(significant(condition), lambda t: not word(t[0]).startswith(_FOREIGN_PREFIXES))
+    return _holds(
+        significant(tokenize(condition)), lambda t: not word(t[0]).startswith(_FOREIGN_PREFIXES)
+    )
 
 
 def _query_holds(query: Value, view: View) -> bool:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import tinycss2  # type: ignore[import-untyped]
 
-from safefetch.reader.css.values import Token, Value, colour, significant, split, word
+from safefetch.reader.css.syntax import cached_if_short, statements
+from safefetch.reader.css.values import Token, Value, colour, significant, split, tokenize, word
 from safefetch.reader.names import names
 
 SIDES = ("top", "right", "bottom", "left")
@@ -15,8 +18,8 @@ GLOBAL_WORDS = frozenset({"inherit", "initial", "revert", "revert-layer", "unset
 FONT_SIZE_WORDS = names(
     "xx-small x-small small medium large x-large xx-large xxx-large smaller larger"
 )
-NONE: Value = tinycss2.parse_component_value_list("none")
-_TRANSPARENT: Value = tinycss2.parse_component_value_list("transparent")
+NONE: Value = tokenize("none")
+_TRANSPARENT: Value = tokenize("transparent")
 
 _DISPLAYS = (
     "-webkit-box -webkit-flex -webkit-inline-box -webkit-inline-flex block contents flex flow "
@@ -127,30 +130,57 @@ _SHORTHANDS = {
     "overflow": ("overflow-x", "overflow-y"),
     "padding": tuple(f"padding-{side}" for side in SIDES),
 }
+_JUDGED = {*_LONGHANDS, *_RENAMED, *_SHORTHANDS}
+_PLAIN_NAME = re.compile(r"([\w-]++)[ \t\n]*+:")
 
 
-def declarations(nodes: Iterable[Token]) -> list[Declaration]:
-    """The valid longhands among tinycss2's declarations, in order."""
-    found = []
-    for node in nodes:
-        if node.type != "declaration":
-            continue
-        name = _RENAMED.get(node.lower_name, node.lower_name)
-        if name.startswith("--"):
-            found.append(Declaration(node.name, significant(node.value), node.important))
-        elif (name in _LONGHANDS or name in _SHORTHANDS) and (value := significant(node.value)):
-            if has_variable(value):
-                longhands = _SHORTHANDS.get(name, (name,))
-                found += [Declaration(each, value, node.important, name) for each in longhands]
-            else:
-                found += [
-                    Declaration(*pair, node.important) for pair in expand(name, value).items()
-                ]
-    return found
+def declarations(texts: Iterable[str]) -> list[Declaration]:
+    """The valid longhands that texts such as `margin: 0` set, in order."""
+    return [longhand for text in texts for longhand in _longhands(text)]
 
 
 def parse_declarations(css: str) -> list[Declaration]:
-    return declarations(tinycss2.parse_blocks_contents(css, skip_comments=True))
+    """The valid longhands in a `style` attribute, in order."""
+    return declarations(head for head, body in statements(css) if body is None)
+
+
+@cached_if_short
+def _longhands(text: str) -> Sequence[Declaration]:
+    if plain := _PLAIN_NAME.match(text):
+        name = plain[1]
+        if name.startswith("--") and "!" not in text:
+            return [Declaration(name, _LazyValue(text[plain.end() :]))]
+        if not name.startswith("--") and name.lower() not in _JUDGED:
+            return ()
+    node = tinycss2.parse_one_declaration(text, skip_comments=True)
+    if node.type != "declaration":
+        return ()
+    name, value = _RENAMED.get(node.lower_name, node.lower_name), significant(node.value)
+    if name.startswith("--"):
+        return [Declaration(node.name, value, node.important)]
+    if name not in _JUDGED or not value:
+        return ()
+    if has_variable(value):
+        longhands = _SHORTHANDS.get(name, (name,))
+        return [Declaration(each, value, node.important, name) for each in longhands]
+    return [Declaration(*pair, node.important) for pair in expand(name, value).items()]
+
+
+class _LazyValue(Sequence[Token]):
+    """A custom property's value, tokenized if it is ever used. Themes set hundreds of them."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    @cached_property
+    def _tokens(self) -> Value:
+        return significant(tokenize(self._text))
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def __getitem__(self, at: int | slice) -> Token:
+        return self._tokens[at]
 
 
 def has_variable(value: Value) -> bool:

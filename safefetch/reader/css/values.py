@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tinycss2 import parse_component_value_list  # type: ignore[import-untyped]
 from tinycss2.color5 import parse_color  # type: ignore[import-untyped]
 
 Token = Any  # a tinycss2 node; the package has no types
@@ -31,7 +32,13 @@ _XYZ_TO_RGB = {
 }
 
 
+def tokenize(css: str) -> list[Token]:
+    """The tokens of `css`, less its comments."""
+    return list(parse_component_value_list(css, skip_comments=True))
+
+
 def significant(tokens: Sequence[Token]) -> list[Token]:
+    """`tokens` less white space and comments."""
     return [token for token in tokens if token.type not in ("whitespace", "comment")]
 
 
