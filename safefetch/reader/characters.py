@@ -24,7 +24,8 @@ _INVISIBLE = (
 )
 _TAGS = "\U000e0000-\U000e007f"
 
-_ANY = re.compile(f"[{_CONTROLS}{_INVISIBLE}{_TAGS}]")
+_PLAIN_ASCII = b"\t\n" + bytes(range(32, 127))
+_ANY = re.compile(f"[\r\x0b\x0c{_CONTROLS}{_INVISIBLE}{_TAGS}]")
 _UNSEEN = re.compile(
     r"(?P<control>(?:"
     r"(?:\x1b\[|\x9b)[0-?]*+[ -/]*+[@-~]"  # colours and cursor movement
@@ -50,9 +51,11 @@ _TYPOGRAPHY = {"\u00ad", "\u200b", "\u2060", "\ufeff"}
 
 def without_unseen(text: str, report: Callable[[str, str], None]) -> str:
     """`text` with plain line ends and no unseen characters. `report` gets each kind and run."""
-    text = _LINE_END.sub("\n", text)
-    if not _ANY.search(text):
+    # Deleting bytes is many times faster than searching, and most text is nearly all ASCII.
+    unusual = text.encode(errors="surrogatepass").translate(None, _PLAIN_ASCII)
+    if not _ANY.search(unusual.decode(errors="surrogatepass")):
         return text
+    text = _LINE_END.sub("\n", text)
     has_right_to_left = bool(_RIGHT_TO_LEFT.search(text))
 
     def judge(match: re.Match[str]) -> str:

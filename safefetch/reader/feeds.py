@@ -11,7 +11,7 @@ import feedparser  # type: ignore[import-untyped]
 from safefetch.reader.characters import one_line
 from safefetch.reader.findings import Findings
 from safefetch.reader.html import fragment_to_text, visible_text
-from safefetch.reader.writer import absolute_url
+from safefetch.reader.links import absolute_url
 
 Fields = Any  # a feedparser dictionary; the package has no types
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Literal
 
-from safefetch.reader.names import names
+from safefetch.reader.tags import names
 
 Format = Literal["html", "pdf", "text", "xml", "unknown"]
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import pairwise
 
 from selectolax.lexbor import LexborHTMLParser, LexborNode, SelectolaxError
 
 from safefetch.reader.findings import Findings
-from safefetch.reader.names import names
+from safefetch.reader.tags import names
 
 MAX_NESTING = 10_000
 
@@ -28,13 +28,25 @@ _MARKUP = re.compile(
     r"""|(/?)([a-z][^\s/>]*+)(?:=\s*+"[^"]*+"|=\s*+'[^']*+'|[^>])*+>?)""",
     re.IGNORECASE | re.DOTALL,
 )
+_VALUE_NOT_SHOWN = names("checkbox color file image password radio range")
 _CLASS_NAME = re.compile(r"[^ \t\n\f\r]+")
 
 
 class Element:
     """An element, or a comment under the tag `#comment`. Its descendants are `index + 1:end`."""
 
-    __slots__ = ("attributes", "children", "end", "index", "parent", "previous", "scope", "tag")
+    __slots__ = (
+        "attributes",
+        "children",
+        "end",
+        "has_comment",
+        "has_text",
+        "index",
+        "parent",
+        "previous",
+        "scope",
+        "tag",
+    )
 
     def __init__(
         self, tag: str, attributes: dict[str, str | None], parent: Element | None, index: int
@@ -44,15 +56,18 @@ class Element:
         self.parent = parent
         self.previous: Element | None = None
         self.children: list[Element | str] = []
+        self.has_text = self.has_comment = False  # among its own children; blanks are no text
         self.index = index
         self.end = index + 1
         # The shadow root that holds it. Style rules do not cross one.
         self.scope: Element | None = parent.scope if parent else None
 
     def get(self, name: str) -> str:
+        """An attribute's value; empty if it has none."""
         return self.attributes.get(name) or ""
 
     def keyword(self, name: str) -> str:
+        """An attribute's value, trimmed and in lower case."""
         return self.get(name).strip().lower()
 
     def classes(self) -> list[str]:
@@ -62,9 +77,21 @@ class Element:
         return [c for c in self.children if isinstance(c, Element) and c.tag != "#comment"]
 
     def own_text(self) -> str:
-        return "".join(child for child in self.children if isinstance(child, str))
+        """The text directly inside it, seen or not."""
+        return "".join([child for child in self.children if isinstance(child, str)])
+
+    def label(self) -> str:
+        """The text that stands for an element with no content: a picture's, or a field's."""
+        if self.tag == "input" and self.keyword("type") not in _VALUE_NOT_SHOWN:
+            return self.get("value")
+        return self.get("alt") if self.tag == "img" else ""
+
+    def holds(self, other: Element | None) -> bool:
+        """Whether `other` is this element or inside it."""
+        return other is not None and self.index <= other.index < self.end
 
     def ancestors(self) -> Iterator[Element]:
+        """Its parent, and so on up to the root."""
         element = self.parent
         while element is not None:
             yield element
@@ -91,10 +118,14 @@ def parse(html: str, *, scripting: bool) -> list[Element]:
             previous, parent, node = parent, parent.parent, resume.pop()
         tag = node.tag
         if tag == "-text":
-            parent.children.append(node.text_content or "")
+            if text := node.text_content:
+                parent.children.append(text)
+                if not text.isspace():
+                    parent.has_text = True
             node = node.next
         elif tag is None or tag == "-comment":
             parent.children.append(_comment(node, parent))
+            parent.has_comment = True
             node = node.next
         else:
             element = Element(tag.lower(), node.attributes, parent, len(elements))
@@ -106,6 +137,46 @@ def parse(html: str, *, scripting: bool) -> list[Element]:
                 node = content[0]
                 element.scope = element
             parent, previous, node = element, None, node.first_child
+
+
+def walk(root: Element, visit: Callable[[Element], Iterator[Element]]) -> None:
+    """Run `visit` on `root`, and on each element that a visit yields before that visit goes on.
+
+    This is recursion on a stack of generators, because the page chooses the depth.
+    """
+    stack = [visit(root)]
+    while stack:
+        if (child := next(stack[-1], None)) is None:
+            stack.pop()
+        else:
+            stack.append(visit(child))
+
+
+def renumbered(root: Element, unwrap: Collection[Element]) -> list[Element]:
+    """Every element, once `children` have been changed. Those in `unwrap` leave only theirs."""
+    elements: list[Element] = []
+
+    def visit(parent: Element) -> Iterator[Element]:
+        parent.index = len(elements)
+        elements.append(parent)
+        pending, parent.children, previous = parent.children[::-1], [], None
+        while pending:
+            child = pending.pop()
+            if isinstance(child, str):
+                parent.has_text |= not child.isspace()
+            elif child in unwrap:
+                pending += child.children[::-1]
+                continue
+            elif child.tag == "#comment":
+                parent.has_comment = True
+            else:
+                child.parent, child.previous, previous = parent, previous, child
+                yield child
+            parent.children.append(child)
+        parent.end = len(elements)
+
+    walk(root, visit)
+    return elements
 
 
 def _comment(node: LexborNode, parent: Element) -> Element:

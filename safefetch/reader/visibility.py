@@ -10,7 +10,7 @@ from safefetch.reader.css.appearance import Appearance, ElementTraits, canvas, d
 from safefetch.reader.css.cascade import Cascade
 from safefetch.reader.css.media import View
 from safefetch.reader.css.style import Style
-from safefetch.reader.names import names
+from safefetch.reader.tags import names
 from safefetch.reader.tree import Element
 
 _NEVER_DRAWN = {
@@ -31,30 +31,42 @@ _WITH_FALLBACK = {"audio", "canvas", "iframe", "meter", "progress", "video"}
 _PICTURES = {"canvas", "iframe", "img", "object", "picture", "svg", "video"}
 _SVG_TEXT = {"a", "text", "textpath", "tspan"}
 _CONCEALING = {"display", "visibility", "opacity"}
+_FOLDING = {"content-visibility", "height", "max-height"}
 
 
 class Visibility:
     """The verdict on each element of a page, worked out when it is first asked for.
 
     Text that is seen in the first view needs no other, so most of a page is judged only once.
-    `revealed` elements are judged as if a script had since shown them.
     """
 
     def __init__(
         self,
         elements: list[Element],
         cascade: Cascade,
-        *,
-        revealed: Collection[Element] = (),
     ) -> None:
         self._elements = elements
         self._cascade = cascade
-        self._revealed = revealed
+        self.revealed: set[Element] = set()
+        self.unfolded: set[Element] = set()
         self._over_artwork: dict[Element, bool] = {}
         self._views = cascade.views()
         self._canvas = canvas(is_known=not cascade.has_linked_sheet, is_dark=cascade.is_dark)
         self._derived: dict[Hashable, Appearance] = {}
         self._known: list[list[Appearance | None]] = [[None] * len(elements) for _ in self._views]
+
+    def reveal(self, chosen: Collection[Element], *, unfold: bool = False) -> None:
+        """Judge `chosen` as if a script had shown them, and with `unfold` given them room too."""
+        self.revealed.update(chosen)
+        self.unfolded.update(chosen if unfold else ())
+        done = 0
+        for element in sorted(chosen, key=lambda element: element.index):
+            if element.index >= done:
+                done = element.end
+                for known in self._known:
+                    known[element.index : done] = [None] * (done - element.index)
+        self._over_artwork.clear()
+        vars(self).pop("_artwork_before", None)
 
     def why_unseen(self, element: Element) -> str:
         """Why the text directly inside `element` is seen in no view; empty if it is seen."""
@@ -75,6 +87,12 @@ class Visibility:
                 return ""
         return self._appearance(element).unseen
 
+    def why_label_unseen(self, element: Element) -> str:
+        """Why a picture, a field or another element with no content is not seen."""
+        if element.tag != "input":
+            return self.why_box_unseen(element)
+        return "not_rendered" if element.keyword("type") == "hidden" else self.why_unseen(element)
+
     def is_removed(self, element: Element) -> bool:
         """Whether nothing inside `element` can be seen, whatever its own style."""
         if not self._appearance(element).removed:
@@ -82,8 +100,15 @@ class Visibility:
         return all(each.removed for each in self._appearances(element))
 
     def display(self, element: Element) -> str:
-        """The `display` that the page gives it, if any."""
-        return self._appearance(element).display
+        """The `display` that the page gives it, if any, in the first view that shows it."""
+        first = self._appearance(element)
+        if first.removed:
+            first = next((each for each in self._appearances(element) if not each.removed), first)
+        return first.display
+
+    def has_foreign_class(self, element: Element) -> bool:
+        """Whether a linked style sheet, which is not fetched, may be styling it."""
+        return self._cascade.has_foreign_class(element)
 
     def _appearances(self, element: Element) -> Iterator[Appearance]:
         return (self._appearance(element, view) for view in range(len(self._views)))
@@ -103,7 +128,7 @@ class Visibility:
                 key = (
                     appearance,
                     self._traits(each),
-                    each in self._revealed,
+                    each in self.revealed and 1 + (each in self.unfolded),
                     self._cascade.signature(each, view),
                 )
                 if (derived := self._derived.get(key)) is None:
@@ -118,7 +143,7 @@ class Visibility:
 
     def _traits(self, element: Element) -> ElementTraits:
         tag, attributes = element.tag, element.attributes
-        if tag in _NEVER_DRAWN and (tag != "noscript" or element not in self._revealed):
+        if tag in _NEVER_DRAWN and (tag != "noscript" or element not in self.revealed):
             return ElementTraits(tag, _NEVER_DRAWN[tag], can_be_shown=False)
         if tag == "template" and element.keyword("shadowrootmode") not in ("open", "closed"):
             return ElementTraits(tag, "template", can_be_shown=False)
@@ -144,9 +169,9 @@ class Visibility:
             if token.type in ("ident", "string"):
                 for name in self._cascade.animated(token.value):
                     style.values.pop(name, None)
-        if element in self._revealed:
+        if element in self.revealed:
             traits = traits._replace(unshown="")
-            for name in _CONCEALING:
+            for name in _CONCEALING | (_FOLDING if element in self.unfolded else set()):
                 style.values.pop(name, None)
         return derive(parent, traits, style)
 
@@ -160,7 +185,7 @@ class Visibility:
             path.append(element)
             appearance = self._appearance(element)
             found = self._holds_layered_artwork(element)
-            if appearance.paints:
+            if appearance.paints and not appearance.removed:
                 break
             if appearance.is_layered and self._artwork(element.parent) > self._artwork(element, 0):
                 found = True

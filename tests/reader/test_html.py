@@ -113,7 +113,7 @@ def test_unclosed_tags_in_a_long_table_are_not_taken_for_nesting():
 def test_text_that_outgrows_its_page_is_cut_and_reported(monkeypatch):
     monkeypatch.setattr(convert, "_MIN_TEXT_LIMIT", 0)
     html = f"<base href=/{'a' * 500}/>" + "<a href=b>c</a> " * 100
-    document = converted(html)
+    document = converted(html, whole_page=True)
     assert len(document.markdown) == 2 * len(html)
     assert "cut after" in document.notes[0]
 

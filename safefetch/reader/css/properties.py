@@ -11,7 +11,7 @@ import tinycss2  # type: ignore[import-untyped]
 
 from safefetch.reader.css.syntax import cached_if_short, statements
 from safefetch.reader.css.values import Token, Value, colour, significant, split, tokenize, word
-from safefetch.reader.names import names
+from safefetch.reader.tags import names
 
 SIDES = ("top", "right", "bottom", "left")
 GLOBAL_WORDS = frozenset({"inherit", "initial", "revert", "revert-layer", "unset"})

@@ -13,7 +13,7 @@ from tinycss2.nth import parse_nth  # type: ignore[import-untyped]
 from safefetch.reader.css.index import Candidates, Index
 from safefetch.reader.css.matching import Compound, Selector, Test
 from safefetch.reader.css.values import Token, significant, split
-from safefetch.reader.names import names
+from safefetch.reader.tags import names
 from safefetch.reader.tree import Element
 
 _ID, _CLASS, _TAG = 1 << 40, 1 << 20, 1

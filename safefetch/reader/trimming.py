@@ -1,0 +1,73 @@
+"""What is left out from inside the main content: pictures, copies and links to other pages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from safefetch.reader.prose import Blocks
+from safefetch.reader.tags import HEADINGS, names
+from safefetch.reader.text_amounts import Totals
+from safefetch.reader.tree import Element
+
+# In characters other than white space.
+_SHORTEST_LINKED_TITLE = 25
+_SHORTEST_COPY, _LONGEST_COPY = 80, 1_500
+_MANY_PICTURES = 4
+
+_GROUPS = names("article div li section ul")
+_LINK_HOLDERS = names("div h2 h3 h4 h5 h6 ol p section ul")
+
+
+def link_blocks(blocks: Blocks, article: Element, prose: Totals) -> Iterator[Element]:
+    """The links before and after an article's text, and the titles of other articles within it."""
+    inside = blocks.inside(article)
+    paragraphs = [each.index for each in inside if prose.own[each.index]] or [article.index]
+    linked = blocks.amounts.linked
+    for element in inside[1:]:
+        if element.tag not in _LINK_HOLDERS or not blocks.is_mostly_links(element):
+            continue
+        if prose[element] or blocks.verbatim[element] or element in blocks.inseparable:
+            continue
+        if paragraphs[0] < element.index < paragraphs[-1]:
+            is_titles = linked[element] >= _SHORTEST_LINKED_TITLE * blocks.link_count[element]
+            if not is_titles or _links_to_itself(element):
+                continue
+        yield element
+
+
+def _links_to_itself(element: Element) -> bool:
+    links = element.child_elements() if element.tag in HEADINGS else []
+    return any(link.get("href").startswith("#") for link in links)
+
+
+def pictures(blocks: Blocks, container: Element, *, is_article: bool) -> list[Element]:
+    """Those whose alt text adds nothing. One in a sentence or a cell may stand for a word."""
+    found = [
+        element
+        for element in blocks.inside(container)
+        if element.tag == "img"
+        and element.parent
+        and not (element.parent.has_text or element.parent.tag in ("td", "th"))
+    ]
+    if not is_article:  # on a page that is full of them, they repeat the titles beside them
+        return found if len(found) >= _MANY_PICTURES else []
+    first = {picture.get("alt"): picture for picture in reversed(found)}
+    is_in_link = blocks.amounts.is_in_link
+    return [each for each in found if is_in_link[each.index] or first[each.get("alt")] is not each]
+
+
+def copies(blocks: Blocks, container: Element, seen: Totals) -> Iterator[Element]:
+    """Later copies of a group of blocks, made for another screen size or for a carousel."""
+    texts: set[str] = set()
+    done = 0
+    for element in blocks.inside(container):
+        if element.index < done or element.tag not in _GROUPS or element.has_text:
+            continue
+        if not _SHORTEST_COPY <= seen[element] <= _LONGEST_COPY or element in blocks.inseparable:
+            continue
+        is_outermost = element.parent and seen[element.parent] > seen[element]
+        if is_outermost and not blocks.verbatim[element]:
+            if (text := blocks.text_of(element)) in texts:
+                done = element.end
+                yield element
+            texts.add(text)
