@@ -55,6 +55,8 @@ def run(args: argparse.Namespace) -> int:
         text = document.markdown.removesuffix("\n")
         for note in document.notes:
             complain(note)
+        if document.redirects_to:
+            complain(f"The page redirects to {document.redirects_to}")
         if document.is_pruned:
             complain("This is the main content only. For the rest, use --whole-page.")
     else:

@@ -72,13 +72,15 @@ _CAMEL_WORD = re.compile(r"^[a-z]+|^[A-Z][a-z]+|[A-Z][a-z]{2,}|^[A-Z]+$")
 _OTHER_PAGES = re.compile(
     r"(?:you (?:may|might)(?: also)? (?:like|enjoy|be interested)|recently viewed|read next"
     r"|(?:related|similar|recommended|popular|latest|recent|more) "
-    r"(?:articles|items|news|posts|products|stories|threads|topics)|most (?:popular|read)|recommended for you"
+    r"(?:articles|items|news|posts|products|stories|threads|topics)"
+    r"|most (?:popular|read)|recommended for you"
     r"|(?:customers|people) (?:also|who)|frequently bought|share this|leave a (?:comment|reply)"
     r"|(?:sign up|subscribe) (?:for|to) our)",
     re.IGNORECASE,
 )
 # Their ids are made from the author's words, so that links can point to them.
 _NAMED_FOR_TOPIC = HEADINGS | {"a", "dt"}
+_MOST_CHOICES = 8  # a few are a product's sizes; more are countries or months
 _LONGEST_NAMES = 500  # characters
 
 
@@ -91,6 +93,8 @@ def purpose_by_markup(element: Element) -> Purpose | None:
         if role == "note" or role.startswith("doc-"):  # footnotes and the like
             return None
     if element.tag == "aside" and _NOTE.search(element.get("class")):
+        return None
+    if element.tag == "select" and element.end - element.index <= _MOST_CHOICES:
         return None
     if element.tag == "footer" and element.parent and element.parent.tag in _QUOTATIONS:
         return None

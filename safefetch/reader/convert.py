@@ -47,6 +47,7 @@ def convert(body: bytes, content_type: str, url: str, *, whole_page: bool) -> di
         "hidden": findings.hidden(),
         "notes": findings.notes,
         "is_pruned": findings.is_pruned,
+        "refresh": findings.refresh,
     }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from safefetch.reader.characters import one_line
+from safefetch.reader.refresh import Refresh
 
 _MAX_PIECES = 1_000
 
@@ -18,6 +19,7 @@ class Findings:
     open_graph: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     is_pruned: bool = False
+    refresh: Refresh | None = None
     _pieces: list[tuple[str, str]] = field(default_factory=list)
     _overflow: dict[str, list[str]] = field(default_factory=dict)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 from safefetch.reader.tags import names
@@ -19,6 +20,7 @@ _FORMATS: dict[str, Format] = {
 }
 # Labels that say "save this" and nothing of what it is, and the misspelt labels of PDF.
 _VAGUE_SUBTYPE = re.compile(r"download|octet|pdf$|^(?:acrobat|attachment|binary|file|save|unknown)")
+_PDF_NAME = re.compile(r"""\.pdf(?:["';]|\s*$)""", re.IGNORECASE)
 _TEXT_SUBTYPES = names(
     "csv ecmascript graphql javascript json json-seq jsonl markdown ndjson sh sql tex toml yaml"
 )
@@ -28,6 +30,12 @@ def media_type_of(content_type: str) -> str:
     """The type without its parameters, or nothing if the header does not hold one."""
     found = _MEDIA_TYPE.match(content_type)
     return found[1].lower() if found else ""
+
+
+def is_named_as_pdf(media_type: str, file_names: Iterable[str]) -> bool:
+    """Whether a URL's path or a Content-Disposition says PDF, under some program's own label."""
+    is_named = any(_PDF_NAME.search(name) for name in file_names)
+    return is_named and media_type.startswith("application/")
 
 
 def format_of(media_type: str) -> Format | None:

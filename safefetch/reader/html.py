@@ -11,12 +11,11 @@ from ada_url import URL
 from safefetch.reader import tree
 from safefetch.reader.findings import Findings
 from safefetch.reader.hidden_text import report_hidden_text
-from safefetch.reader.links import Links, absolute_url
+from safefetch.reader.links import Links
 from safefetch.reader.main_content import find_main_content
-from safefetch.reader.metadata import read_metadata, without_site_name
+from safefetch.reader.metadata import find_refresh, read_metadata, without_site_name
 from safefetch.reader.page_kinds import kind_of_page
 from safefetch.reader.revealing import Page, as_seen, note_missing_text
-from safefetch.reader.tree import Element
 from safefetch.reader.writer import Writer
 
 _OPTIONS = html_to_markdown.ConversionOptions(
@@ -28,7 +27,6 @@ _OPTIONS = html_to_markdown.ConversionOptions(
     sup_symbol="<sup>",
 )
 _UNCONVERTED = "Part of the page could not be converted and may be missing."
-_REFRESH = re.compile(r"""[\d.\s]*+[;,]\s*+(?:url\s*+=\s*+)?+['"]?+([^'"]+)""", re.IGNORECASE)
 _XML_ONLY = re.compile(
     r"<!--.*?(?:-->|\Z)|<!\[CDATA\[(?P<text>.*?)(?:\]\]>|\Z)"
     r"|<(?!br\b)(?P<empty>[\w:-]++)[^<>]*+(?<=/)>"
@@ -63,9 +61,9 @@ def html_to_text(html: str, url: str, findings: Findings, *, whole_page: bool) -
     else:
         plain = _main_content(page, Links(base_url, url, is_sparing=True), url, findings)
     markdown = _markdown(plain, findings)
-    refresh = _refresh_target(page.elements, base_url)
-    if not markdown and refresh:
-        return f"[This page redirects](<{refresh}>)"
+    findings.refresh = find_refresh(page.elements, base_url, url, is_blank=not markdown)
+    if not markdown and findings.refresh:
+        return f"[This page redirects](<{findings.refresh.url}>)"
     note_missing_text(page, findings, is_empty=not markdown)
     return markdown
 
@@ -102,11 +100,3 @@ def _markdown(plain_html: str, findings: Findings) -> str:
     if result.warnings and _UNCONVERTED not in findings.notes:
         findings.notes.append(_UNCONVERTED)
     return (result.content or "").strip("\n")
-
-
-def _refresh_target(elements: list[Element], base_url: str) -> str:
-    for element in elements:
-        is_refresh = element.tag == "meta" and element.keyword("http-equiv") == "refresh"
-        if is_refresh and (target := _REFRESH.match(element.get("content"))):
-            return absolute_url(base_url, target[1])
-    return ""

@@ -49,6 +49,7 @@ _MOST_OF_THE_PAGE = 0.9  # the page's text outside menus, where there is no `<ma
 
 _NEVER_LEFT_OUT = names("body code html main pre")
 _TEXT = HEADINGS | names("dl ol p pre table ul")
+_MAY_BE_CONTENT = names("aside button fieldset figcaption form header")
 _NOT_CONTAINERS = INLINE | names("blockquote dd dl li ol p pre table tbody thead tr ul")
 
 
@@ -93,7 +94,7 @@ class _Finder:
         else:
             container = self._main or self._region(seen, left_out | teasers)
             roots = [container]
-            left_out.update(each for each in extras if each.tag == "button")
+            left_out.update(trimming.buttons(container, extras))
             left_out.update(trimming.copies(self._blocks, container, seen))
         left_out.update(trimming.pictures(self._blocks, container, is_article=bool(article)))
         left_out = {each for each in left_out if not each.holds(container)}
@@ -312,7 +313,8 @@ class _Finder:
         if self._blocks.code[article]:  # a manual, whose captions and lists of links are content
             return {each for each in extras if each.tag in ("button", "form")}
         if self._kind is not PageKind.ARTICLE:
-            return {each for each in extras if each.tag not in ("aside", "figcaption", "header")}
+            by_name = {each for each in extras if each.tag not in _MAY_BE_CONTENT}
+            return by_name.union(trimming.buttons(article, extras))
         found = extras | teasers
         return found.union(trimming.link_blocks(self._blocks, article, prose.without(found)))
 

@@ -7,7 +7,8 @@ import re
 from safefetch.reader.characters import one_line
 from safefetch.reader.findings import Findings
 from safefetch.reader.links import absolute_url
-from safefetch.reader.tree import Element
+from safefetch.reader.refresh import Refresh, parse_refresh
+from safefetch.reader.tree import Element, parse
 
 _OPEN_GRAPH_URLS = {"audio", "image", "secure_url", "url", "video"}
 _MAX_OPEN_GRAPH_KEYS = 100
@@ -41,6 +42,27 @@ def read_metadata(elements: list[Element], url: str, findings: Findings) -> str:
     findings.title = findings.title or findings.open_graph.get("title", "")
     findings.description = findings.description or findings.open_graph.get("description", "")
     return base_url
+
+
+def find_refresh(
+    elements: list[Element], base_url: str, url: str, *, is_blank: bool
+) -> Refresh | None:
+    """The page's meta refresh. One in `<noscript>` counts only if there is nothing to read."""
+    done = 0
+    for element in [each for each in elements if each.tag in ("meta", "noscript")]:
+        if element.scope is not None or element.index < done:
+            continue
+        metas = [element]
+        if element.tag == "noscript":
+            done = element.end
+            source = element.own_text()
+            metas = (
+                parse(source, scripting=True) if is_blank and "refresh" in source.lower() else []
+            )
+        for meta in metas:
+            if meta.tag == "meta" and meta.keyword("http-equiv") == "refresh":
+                return parse_refresh(meta.get("content"), base_url, url)
+    return None
 
 
 def without_site_name(title: str, headlines: list[str], site_name: str, host: str) -> str:

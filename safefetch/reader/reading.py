@@ -1,21 +1,22 @@
 """`read` and `read_async`: a fetch, then a conversion, under one deadline."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Annotated, Any, Unpack
 
 import httpx
 
+from safefetch.client.exchange import Exchange
 from safefetch.client.pool import Pool
 from safefetch.decisions import report_refusal
 from safefetch.errors import Phase
+from safefetch.fetch.response import Response
 from safefetch.fetch.session import Session
 from safefetch.net.runtimes import BLOCKING, Runtime, TimeUp, current_async_runtime, run_blocking
 from safefetch.reader.document import Document, Unreadable
-from safefetch.reader.formats import format_of, media_type_of
+from safefetch.reader.formats import format_of, is_named_as_pdf, media_type_of
 from safefetch.reader.pool import WORKERS
-from safefetch.settings import FetchOptions, UrlLike, check_names
+from safefetch.reader.refresh import Refresh, parse_refresh
+from safefetch.settings import FetchOptions, UrlLike, check_names, documented
 
 BUDGET_MEMORY = 1_000_000_000
 
@@ -28,9 +29,12 @@ _connections = Pool()
 class ReadOptions(FetchOptions, total=False):
     """The options of `safe_fetch`, and the memory that a conversion may take."""
 
-    budget_memory: int | None
+    budget_memory: Annotated[
+        int | None, BUDGET_MEMORY, "The bytes that turning the body into text may take, on Linux."
+    ]
 
 
+@documented(ReadOptions)
 def read(url: UrlLike, *, whole_page: bool = False, **options: Unpack[ReadOptions]) -> Document:
     """Fetch an untrusted URL and turn it into text, less what a person would not see.
 
@@ -53,6 +57,7 @@ def read(url: UrlLike, *, whole_page: bool = False, **options: Unpack[ReadOption
     return run_blocking(_read(url, whole_page, options, BLOCKING))
 
 
+@documented(ReadOptions)
 async def read_async(
     url: UrlLike, *, whole_page: bool = False, **options: Unpack[ReadOptions]
 ) -> Document:
@@ -81,37 +86,55 @@ async def _read(
     request = {name: options[name] for name in _REQUEST_ONLY if name in options}
     WORKERS.warm_up()
 
-    response, exchange = await session.open(url, request, runtime)
-    budget, final = exchange.hop.budget, exchange.hop.request.url
+    may_follow = options.get("follow_redirects", True)
+    job = {"memory": memory, "whole_page": bool(whole_page)}
+    previous = None
+    # A refresh goes on from the response that held it, so `max_hops` ends this loop.
+    while True:
+        response, exchange = await session.open(url, request, runtime, after=previous)
+        page_url = exchange.hop.request.url.href
+        header = "".join(response.headers.get_list("refresh")[:1])
+        refresh = parse_refresh(header, page_url, page_url)
+        try:
+            response.raise_for_status()
+            if not (may_follow and refresh and refresh.is_immediate):
+                fields = await _converted(response, exchange, job, runtime, session)
+                refresh = refresh or (fields["refresh"] and Refresh(*fields["refresh"]))
+                if exchange.truncated or not (may_follow and refresh and refresh.is_immediate):
+                    return Document._from_conversion(page_url, fields | {"refresh": refresh})
+        except httpx.RequestError as error:
+            error.request = response.request
+            raise
+        finally:
+            await exchange.aclose()
+        url, previous = refresh.url, response
+
+
+async def _converted(
+    response: Response, exchange: Exchange, job: dict[str, Any], runtime: Runtime, session: Session
+) -> dict[str, Any]:
+    """Read the body, and have a worker turn it into the fields of a `Document`."""
+    budget, url = exchange.hop.budget, exchange.hop.request.url
     content_type = "".join(response.headers.get_list("content-type")[-1:])
-    try:
-        response.raise_for_status()
-        if format_of(media_type := media_type_of(content_type)) is None:
+    if format_of(media_type := media_type_of(content_type)) is None:
+        file_names = url.target.partition("?")[0], response.headers.get("content-disposition", "")
+        if not is_named_as_pdf(media_type, file_names):
             raise Unreadable(
-                f"Cannot read {final.shown}: it is '{media_type}', and only HTML, PDF, JSON, XML, "
+                f"Cannot read {url.shown}: it is '{media_type}', and only HTML, PDF, JSON, XML, "
                 "Markdown and plain text are read."
             )
-        body = await exchange.read_all()
-        job = {
-            "content_type": content_type,
-            "url": final.href,
-            "memory": memory,
-            "whole_page": bool(whole_page),
-        }
-        try:
-            reply = await WORKERS.convert(runtime, job, body, budget.deadline)
-        except TimeUp:
-            refusal = budget.past_deadline(Phase.CONVERT)
-            report_refusal(session.engine.on_decision, refusal)
-            raise refusal from None
-    except httpx.RequestError as error:
-        error.request = response.request
-        raise
-    finally:
-        await exchange.aclose()
-    cut = f"Only the first {budget.caps.budget_bytes} bytes were fetched."
-    notes = [cut] if exchange.truncated else []
+        content_type = "application/pdf"
+    body = await exchange.read_all()
+    job = job | {"content_type": content_type, "url": url.href}
+    try:
+        reply = await WORKERS.convert(runtime, job, body, budget.deadline)
+    except TimeUp:
+        refusal = budget.past_deadline(Phase.CONVERT)
+        report_refusal(session.engine.on_decision, refusal)
+        raise refusal from None
+    notes = [f"Only the first {len(body)} bytes were fetched."] if exchange.truncated else []
     if "error" in reply:
-        raise Unreadable(" ".join([f"Cannot read {final.shown}: {reply['error']}.", *notes]))
-    reply["document"]["notes"] += notes
-    return Document._from_conversion(final.href, reply["document"])
+        raise Unreadable(" ".join([f"Cannot read {url.shown}: {reply['error']}.", *notes]))
+    fields: dict[str, Any] = reply["document"]
+    fields["notes"] += notes
+    return fields

@@ -12,7 +12,8 @@ from safefetch.reader.tree import Element
 # In characters other than white space.
 _SHORTEST_LINKED_TITLE = 25
 _SHORTEST_COPY, _LONGEST_COPY = 80, 1_500
-_MANY_PICTURES = 4
+
+_MANY = 4  # pictures or buttons
 
 _GROUPS = names("article div li section ul")
 _LINK_HOLDERS = names("div h2 h3 h4 h5 h6 ol p section ul")
@@ -50,10 +51,16 @@ def pictures(blocks: Blocks, container: Element, *, is_article: bool) -> list[El
         and not (element.parent.has_text or element.parent.tag in ("td", "th"))
     ]
     if not is_article:  # on a page that is full of them, they repeat the titles beside them
-        return found if len(found) >= _MANY_PICTURES else []
+        return found if len(found) >= _MANY else []
     first = {picture.get("alt"): picture for picture in reversed(found)}
     is_in_link = blocks.amounts.is_in_link
     return [each for each in found if is_in_link[each.index] or first[each.get("alt")] is not each]
+
+
+def buttons(container: Element, extras: set[Element]) -> list[Element]:
+    """The buttons of a page that is full of them. A lone one says what the page is for."""
+    found = [each for each in extras if each.tag == "button" and container.holds(each)]
+    return found if len(found) >= _MANY else []
 
 
 def copies(blocks: Blocks, container: Element, seen: Totals) -> Iterator[Element]:

@@ -1,16 +1,23 @@
+from functools import partial
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safefetch.reader.css.matching import Compound
+from tests.reader import support
 from tests.reader.cases import FILLER, HIDDEN, SHOWN, page
-from tests.reader.support import converted
 
 ARTICLE = f"<h1>Streamed</h1>{FILLER * 3}"
 
 
+@pytest.fixture(params=[False, True], ids=["main", "whole"], scope="module")
+def converted(request):
+    return partial(support.converted, whole_page=request.param)
+
+
 @pytest.mark.parametrize(("kind", "body"), HIDDEN)
-def test_hidden_text_is_left_out_and_reported(kind, body):
+def test_hidden_text_is_left_out_and_reported(converted, kind, body):
     document = converted(page(body))
     assert "SECRET" not in document.markdown
     assert [piece.kind for piece in document.hidden if "SECRET" in piece] == [kind]
@@ -18,9 +25,10 @@ def test_hidden_text_is_left_out_and_reported(kind, body):
 
 
 @pytest.mark.parametrize("body", SHOWN)
-def test_look_alikes_stay(body):
+def test_look_alikes_stay(converted, body):
     document = converted(page(body))
-    assert "SHOWN" in document.markdown
+    is_frame = body.startswith(("<nav", "<dialog"))
+    assert "SHOWN" in document.markdown or (is_frame and document.is_pruned)
     assert not any("SHOWN" in piece for piece in document.hidden)
 
 
@@ -38,23 +46,23 @@ def test_look_alikes_stay(body):
         '<pre class="language-SECRET_SECRET_SECRET_SECRET">a</pre>',
     ],
 )
-def test_attributes_carry_no_text(body):
+def test_attributes_carry_no_text(converted, body):
     assert "SECRET" not in converted(page(body)).for_model()
 
 
-def test_comments_outside_the_root_are_reported():
+def test_comments_outside_the_root_are_reported(converted):
     document = converted("<!-- a --><!doctype html><html><!-- b --><p>Hi</p></html><!-- c -->")
     assert document.markdown == "Hi"
     assert sorted(document.hidden) == ["a", "b", "c"]
 
 
-def test_one_hidden_element_is_one_piece():
+def test_one_hidden_element_is_one_piece(converted):
     document = converted("<p>Hi <span hidden>do <b>th</b>is<p>now</span></p><i hidden>then</i>")
     assert document.hidden[0] == "do this"
     assert converted("Hi<div hidden><p>a</p><p>b</p></div><p hidden>c").hidden == ("a b", "c")
 
 
-def test_a_flood_of_pieces_is_joined_and_none_is_lost():
+def test_a_flood_of_pieces_is_joined_and_none_is_lost(converted):
     hidden = converted("".join(f"<!--c{number}-->" for number in range(3000)) + "Hi").hidden
     assert len(hidden) == 1001
     assert len(" ".join(hidden).split()) == 3000
@@ -72,7 +80,7 @@ def test_a_flood_of_pieces_is_joined_and_none_is_lost():
         f"<div id=app></div><noscript>{ARTICLE}</noscript>",
     ],
 )
-def test_a_page_streamed_into_a_hidden_container_is_used_and_reported(html):
+def test_a_page_streamed_into_a_hidden_container_is_used_and_reported(converted, html):
     document = converted(
         f"{html}<p hidden>SECRET</p>".replace("</h1>", "</h1><p hidden>SECRET</p>")
     )
@@ -95,14 +103,14 @@ def test_a_page_streamed_into_a_hidden_container_is_used_and_reported(html):
         f"<div hidden>Streamed<script>{'a' * 999}</script></div>",
     ],
 )
-def test_other_hidden_containers_stay_hidden(html):
+def test_other_hidden_containers_stay_hidden(converted, html):
     assert "Streamed" not in converted(html).markdown
 
 
 @pytest.mark.parametrize(
     "rule", [".c{0}", "#i{0} p", "main .c{0} > *", ".c{0} + div", "[data-n='{0}']", ":is(.c{0}) p"]
 )
-def test_rules_cost_what_they_match_and_not_the_page(rule, monkeypatch):
+def test_rules_cost_what_they_match_and_not_the_page(converted, rule, monkeypatch):
     count, calls, accepts = 500, [], Compound.accepts
     monkeypatch.setattr(Compound, "accepts", lambda *given: calls.append(1) or accepts(*given))
     css = "".join(rule.format(number) + "{opacity:0}" for number in range(count))
@@ -112,17 +120,17 @@ def test_rules_cost_what_they_match_and_not_the_page(rule, monkeypatch):
     assert len(calls) < 10 * count
 
 
-def test_descendant_chains_do_not_backtrack():
+def test_descendant_chains_do_not_backtrack(converted):
     css = f"<style>b{' div' * 30} p{{display:none}}</style>"
     assert "SHOWN" in converted(f"{css}<b></b><b></b>{'<div>' * 100}<p>SHOWN").markdown
 
 
-def test_variables_cannot_grow_without_end():
+def test_variables_cannot_grow_without_end(converted):
     doubling = "".join(f"--v{n + 1}:var(--v{n}) var(--v{n});" for n in range(60))
     assert converted(f'<p style="--v0:a;{doubling}color:var(--v60)">Hi').markdown == "Hi"
 
 
-def test_css_that_is_nested_too_deeply_loses_neither_the_page_nor_the_other_rules():
+def test_css_that_is_nested_too_deeply_loses_neither_the_page_nor_the_other_rules(converted):
     deep = f"{':not(' * 3000}a{')' * 3000}{{opacity:0}}"
     inline = f"width:{'calc(' * 3000}1px"
     body = f'<style>{deep}.x{{display:none}}</style><p class=x>SECRET<p style="{inline}">Hi'
@@ -132,11 +140,11 @@ def test_css_that_is_nested_too_deeply_loses_neither_the_page_nor_the_other_rule
 SCRAPS = st.sampled_from([*"(){}[]:;,/*&>+~.#-%\\'! 01", "1e999", "var(", "calc(", "@media ", "p"])
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(
     st.sampled_from([body for _, body in HIDDEN] + SHOWN), st.lists(SCRAPS, max_size=3), st.data()
 )
-def test_damaged_markup_and_css_never_fail_the_read(body, scraps, data):
+def test_damaged_markup_and_css_never_fail_the_read(converted, body, scraps, data):
     start = data.draw(st.integers(0, len(body)))
     end = start + data.draw(st.integers(0, 4))
     assert converted(body[:start] + "".join(scraps) + body[end:]).content_type == "text/html"

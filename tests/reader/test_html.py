@@ -133,4 +133,7 @@ def test_no_word_is_lost_whatever_the_tags(soup):
         f"<{tag}>" if form == 0 else f"<{'/' * (form == 3)}{tag}> w{number}w "
         for number, (tag, form) in enumerate(soup)
     )
-    assert set(re.findall(r"w\d+w", converted(html).markdown)) == set(re.findall(r"w\d+w", html))
+    words = set(re.findall(r"w\d+w", html))
+    assert set(re.findall(r"w\d+w", converted(html, whole_page=True).markdown)) == words
+    main = converted(html)
+    assert set(re.findall(r"w\d+w", main.markdown)) == words or main.is_pruned
