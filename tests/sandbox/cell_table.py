@@ -62,6 +62,7 @@ SUCCESSES = [
     ("!echo a \\\n  b", "a b\n", None),
     ("lines = !printf 'a\\nb\\n'\nlines", "", "['a', 'b']"),
     ("!true\ntext = '''\n!kept\n%kept'''\ntext", "", "'\\n!kept\\n%kept'"),
+    ("!true\nlen('''\n  \n'\\'''\n!''')", "", "10"),
     ("!true\nx = (7\n%4\n!= 0)\nx", "", "True"),
     ("!false\nprint('goes on')", "goes on\n", None),
     ("%matplotlib inline\n1", "", "1"),

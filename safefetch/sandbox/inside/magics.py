@@ -16,14 +16,14 @@ import textwrap
 _TOKEN = re.compile(
     r"""
     (?P<open>[(\[{]) | (?P<close>[)\]}]) | (?P<newline>\n) | \#[^\n]* | \\\n
-    | '''(?:[^\\]|\\.)*?(?:'''|\Z) | \"\"\"(?:[^\\]|\\.)*?(?:\"\"\"|\Z)
-    | '(?:[^\\\n']|\\.)*'? | "(?:[^\\\n"]|\\.)*"?
+    | \'{3} (?:[^\\']+|\\.|'(?!''))* (?:\'{3})? | \"{3} (?:[^\\"]+|\\.|"(?!""))* (?:\"{3})?
+    | '(?:[^\\\n']+|\\.)*'? | "(?:[^\\\n"]+|\\.)*"?
     """,
     re.VERBOSE | re.DOTALL,
 )
 _MAGIC_LINE = re.compile(
     r"(?P<indent>[ \t]*)(?:(?P<target>[\w.]+)[ \t]*=[ \t]*)?"
-    r"(?:(?P<mark>!|%(?=[%\w]))|(?=pip3? install ))(?P<text>(?:\\\n|[^\n])*)"
+    r"(?:(?P<mark>!|%)|(?=pip3? install ))(?P<text>(?:\\\n|[^\n])*)"
 )
 _CELL_MAGIC = re.compile(r"\s*%%(?P<name>\w+)(?P<argument>[^\n]*)\n?(?P<body>.*)", re.DOTALL)
 _VARIABLE = re.compile(r"'[^'{]*'|\$\{[^{}]*\}|\$(?P<name>\w+)|\{(?P<code>(?P<first>\w+)[^{}]*)\}")
@@ -36,16 +36,21 @@ _AVAILABLE = "Use Python, !command, %pip, %cd, %%bash or %%writefile."
 class UsageError(Exception):
     """A magic that this interpreter does not have. It is raised before any of the cell runs."""
 
+    __module__ = "builtins"  # a traceback then gives its name alone
+
 
 class CommandFailed(Exception):
     """`%pip` or `%%bash` ended with an error."""
+
+    __module__ = "builtins"
 
 
 def to_python(source: str) -> str:
     source = source.replace("\r\n", "\n")
     if cell_magic := _CELL_MAGIC.match(source):
         return _cell_magic_call(*cell_magic.groups())
-    source = textwrap.dedent(source)
+    if source.lstrip("\n").startswith((" ", "\t")):
+        source = textwrap.dedent(source)
     pieces, position = [], 0
     while position < len(source):
         if line := _MAGIC_LINE.match(source, position):
