@@ -179,6 +179,8 @@ def phase_of(error: BaseException) -> Phase | None:
 
 # By name, so that httpx2's twins of these classes count without importing httpx2.
 _PASSING_FAULTS = {"TimeoutException", "NetworkError", "RemoteProtocolError", "ProxyError"}
+_AIOHTTP_FAULTS = {"ClientConnectionError", "ClientPayloadError"}
+_AIOHTTP_LASTING_FAULTS = {"ClientSSLError", "ServerFingerprintMismatch"}
 PASSING_STATUSES = frozenset({408, 425, 429, 500, 502, 503, 504})
 
 
@@ -192,14 +194,22 @@ def is_retryable(error: BaseException) -> bool:
     cause: BaseException | None = error
     while cause is not None and id(cause) not in seen:
         seen.add(id(cause))
-        kinds = {
-            kind.__name__
-            for kind in type(cause).__mro__
-            if kind.__module__.partition(".")[0] in ("httpx", "httpx2")
-        }
+        kinds = _class_names(cause, "httpx", "httpx2")
         if "HTTPStatusError" in kinds:
             return vars(cause)["response"].status_code in PASSING_STATUSES
         if kinds:
             return bool(kinds & _PASSING_FAULTS) and not getattr(cause, "permanent", False)
+        if "HTTPError" in _class_names(cause, "requests"):
+            return getattr(vars(cause)["response"], "status_code", None) in PASSING_STATUSES
+        kinds = _class_names(cause, "aiohttp")
+        if "ClientResponseError" in kinds:
+            return vars(cause)["status"] in PASSING_STATUSES
+        if kinds and not isinstance(cause.__cause__, httpx.RequestError):
+            return bool(kinds & _AIOHTTP_FAULTS) and not kinds & _AIOHTTP_LASTING_FAULTS
         cause = cause.__cause__
     return False
+
+
+def _class_names(error: BaseException, *packages: str) -> set[str]:
+    classes = type(error).__mro__
+    return {kind.__name__ for kind in classes if kind.__module__.partition(".")[0] in packages}

@@ -130,6 +130,10 @@ def test_ordinary_responses(fetch, www, name):
 @pytest.mark.parametrize("name", OVER_BUDGET)
 def test_size_budgets(fetch, www, name):
     script, reason = OVER_BUDGET[name]
+    if (fetch.name, name) == ("aiohttp", "endless trailers"):  # its own max_headers comes first
+        with ends_within(2), pytest.raises(fetch.family.RemoteProtocolError):
+            fetch(www.serve(*script))
+        return
     with refused(reason) as caught:
         fetch(www.serve(*script), budget_bytes=BUDGET)
     assert isinstance(caught.value, BudgetExceeded)

@@ -2,8 +2,10 @@
 
 import asyncio
 from functools import partial
+from io import BytesIO
 from types import SimpleNamespace
 
+import aiohttp
 import httpx
 import httpx2
 import requests
@@ -11,6 +13,7 @@ import trio
 import uvloop
 
 import safefetch
+import safefetch.aiohttp
 import safefetch.httpx2
 import safefetch.requests
 
@@ -70,6 +73,24 @@ def requests_session(url, settings, method="GET", headers=None, content=None):
     return response
 
 
+def aiohttp_session(url, settings, method="GET", headers=None, content=None):
+    async def fetch():
+        data = content and aiohttp.BytesIOPayload(BytesIO(content))
+        async with (
+            safefetch.aiohttp.ClientSession(**settings) as session,
+            session.request(method, url, headers=headers, data=data) as response,
+        ):
+            return SimpleNamespace(
+                content=await response.read(),
+                text=await response.text(errors="replace"),
+                history=response.history,
+                raise_for_status=response.raise_for_status,
+                extensions=vars(response),
+            )
+
+    return run_asyncio(fetch)
+
+
 # Another library's errors, under the names that httpx gives them.
 REQUESTS_ERRORS = SimpleNamespace(
     TransportError=requests.ConnectionError,
@@ -78,6 +99,18 @@ REQUESTS_ERRORS = SimpleNamespace(
     RemoteProtocolError=(requests.ConnectionError, requests.exceptions.ChunkedEncodingError),
     LocalProtocolError=requests.exceptions.InvalidHeader,
     DecodingError=requests.exceptions.ContentDecodingError,
+)
+AIOHTTP_ERRORS = SimpleNamespace(
+    TransportError=aiohttp.ClientConnectionError,
+    TimeoutException=aiohttp.ServerTimeoutError,
+    ConnectError=aiohttp.ClientConnectorError,
+    RemoteProtocolError=(
+        aiohttp.ClientResponseError,
+        aiohttp.ClientPayloadError,
+        aiohttp.ServerDisconnectedError,
+    ),
+    LocalProtocolError=ValueError,
+    DecodingError=aiohttp.ClientPayloadError,
 )
 
 FETCHES = {
@@ -97,6 +130,7 @@ TRANSPORTS = {
 # Clients that are not httpx: how to call each, and its errors.
 OTHER_CLIENTS = {
     "requests": (requests_session, REQUESTS_ERRORS),
+    "aiohttp": (aiohttp_session, AIOHTTP_ERRORS),
 }
 
 

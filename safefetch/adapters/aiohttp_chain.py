@@ -1,0 +1,204 @@
+"""Steps 1 and 5 for aiohttp: the innermost middleware, which sees each hop as it will be sent."""
+
+from __future__ import annotations
+
+import os
+from http.cookies import SimpleCookie
+from math import inf
+from time import monotonic
+from typing import Any, NamedTuple
+
+import httpx
+
+from safefetch.adapters.aiohttp_connector import ATTEMPT, CachingRoute
+from safefetch.adapters.aiohttp_errors import connect_error, refusal
+from safefetch.adapters.aiohttp_protocol import Attempt
+from safefetch.adapters.aiohttp_response import BudgetedBody
+from safefetch.adapters.redirects import ChainRules
+from safefetch.adapters.urls import split_url
+from safefetch.decisions import OnDecision, report_refusal
+from safefetch.errors import Blocked, Reason, needs_extra
+from safefetch.http1.decoding import content_codings, decodable
+from safefetch.net.upstream import check_forwarded, forwarding_headers, parse_upstreams
+from safefetch.rules.budget import Budget, Caps
+from safefetch.rules.chain import REDIRECT_STATUSES, Hop, Request
+from safefetch.rules.cookies import MAX_COOKIE_BYTES
+from safefetch.rules.headers import RawHeaders
+
+with needs_extra("aiohttp"):
+    import aiohttp
+    from aiohttp import hdrs
+    from multidict import CIMultiDict
+    from yarl import URL
+
+_HTTP_SCHEMES = {"ws": "http", "wss": "https"}
+# aiohttp's own part of a WebSocket handshake, which every hop needs.
+_HANDSHAKE_HEADERS = frozenset(
+    {b"upgrade", b"sec-websocket-key", b"sec-websocket-version", b"sec-websocket-extensions"}
+)
+_SOME_BODY = (b"",)  # the rules ask only whether there is one
+
+
+class SessionRules(NamedTuple):
+    """What the chains of one session share."""
+
+    chain: ChainRules
+    route: CachingRoute
+    on_decision: OnDecision | None
+
+
+class Chain:
+    """The middleware of one call, made anew for each so that it can remember the last hop."""
+
+    attempt: Attempt | None = None  # the latest
+    _redirected: Hop | None = None  # the last hop that a redirect answered
+
+    def __init__(
+        self, rules: SessionRules, caps: Caps, follows: bool, decodes: bool, is_websocket: bool
+    ) -> None:
+        self._rules, self._caps = rules, caps
+        self._follows, self._decodes, self._is_websocket = follows, decodes, is_websocket
+        seconds = caps.budget_seconds
+        self._deadline = inf if seconds is None else monotonic() + seconds
+
+    async def __call__(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        rules = self._rules
+        try:
+            hop = self._checked(request)
+        except Blocked as error:
+            report_refusal(rules.on_decision, error)
+            raise refusal(error) from None
+        self.attempt = attempt = Attempt(hop, rules.route, rules.on_decision, self._follows)
+        # aiohttp keeps connections apart by this name, and one that has shown a client
+        # certificate must not carry a chain that has left its first origin.
+        request.server_hostname = hop.request.url.name if hop.has_left else None
+        setattr(request, ATTEMPT, attempt)
+        try:
+            if request.proxy is None and rules.route.upstreams is None:
+                response = await send(request)
+            else:
+                response = await self._send_by_proxy(request, send, attempt)
+        except Exception as error:
+            attempt.fail(error)
+        finally:
+            delattr(request, ATTEMPT)
+        self._take(response, attempt)
+        return response
+
+    def _checked(self, request: aiohttp.ClientRequest) -> Hop:
+        """Apply the rules, and leave the request with the headers that they let through."""
+        theirs, headers, rules = request.url, request.headers, self._rules
+        scheme = theirs.scheme
+        raw = [
+            (name.encode(), value.encode("utf-8", "surrogateescape"))
+            for name, value in headers.items()
+        ]
+        handshake = []
+        if self._is_websocket:
+            scheme = _HTTP_SCHEMES.get(scheme, scheme)
+            handshake = [header for header in raw if header[0].lower() in _HANDSHAKE_HEADERS]
+            raw = [header for header in raw if header not in handshake]
+        url = split_url(scheme, theirs.raw_authority, theirs.raw_path_qs)
+        body = _SOME_BODY if request.body and request.body.size != 0 else b""
+        hop = rules.chain.hop(Request(request.method, url, raw, body), self._redirected, self._caps)
+        if self._redirected is None:
+            hop.budget.deadline = self._deadline  # a middleware may have waited, or be retrying
+        rules.route.check(url)
+        if request.server_hostname not in (None, url.name, url.host) and not hop.has_left:
+            why = "its server_hostname names another host than its URL."
+            raise url.refusal(Reason.UNSAFE_REQUEST, why)
+        if hop.stripped:
+            headers.clear()
+            headers.extend(_as_text(hop.request.headers + handshake))
+        if self._decodes and (offers := headers.get(hdrs.ACCEPT_ENCODING)):
+            headers[hdrs.ACCEPT_ENCODING] = decodable(offers.encode()).decode()
+        return hop
+
+    async def _send_by_proxy(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType, attempt: Attempt
+    ) -> aiohttp.ClientResponse:
+        """`dial` makes the tunnel, so aiohttp is told of a proxy only to write it a whole URL."""
+        url, route, token = attempt.hop.request.url, self._rules.route, ""
+        given = request.url, request.headers, request.proxy, request.proxy_headers
+        own_proxy = None
+        if request.proxy is not None and route.upstreams is None:
+            own_proxy = proxy_setting(request.proxy, request.proxy_auth, request.proxy_headers)
+            attempt.route = route = route.through(parse_upstreams(own_proxy, resolves=False))
+        request.proxy = None
+        # With no proxy these are never sent, but they still keep connections apart.
+        label = repr([(each.url, each.headers) for each in [route.upstream_for(url)] if each])
+        request.proxy_headers = CIMultiDict(upstream=label) if own_proxy else None
+        if not self._is_websocket and (forwarder := route.forwarder_for(url)):
+            token = os.urandom(16).hex()
+            request.proxy = URL(forwarder.url.origin)
+            request.url = URL(url.origin + url.target, encoded=True)
+            request.headers = request.headers.copy()
+            request.headers.extend(_as_text(forwarding_headers(forwarder, token)))
+        try:
+            response = await send(request)
+        finally:
+            request.url, request.headers, request.proxy, request.proxy_headers = given
+        if token:
+            try:
+                check_forwarded(url, response.status, list(response.raw_headers), token)
+            except httpx.TransportError as error:
+                response.close()
+                if isinstance(error, Blocked):
+                    raise
+                raise connect_error(error, request) from error
+        return response
+
+    def _take(self, response: aiohttp.ClientResponse, attempt: Attempt) -> None:
+        """Note a response's place in the chain, and put its body under the budgets."""
+        hop, status, headers = attempt.hop, response.status, response.headers
+        if status in REDIRECT_STATUSES:
+            self._redirected = hop
+        elif status == 101 and not self._is_websocket:
+            response.close()
+            why = "The server switched protocols, which nothing asked for"
+            raise aiohttp.ClientResponseError(response.request_info, (), status=101, message=why)
+        if hdrs.SET_COOKIE in headers:
+            self._note_cookies(response, hop)
+        ours: Any = response
+        ours.address, ours.stripped_headers = attempt.address, hop.stripped
+        coded = self._decodes and hdrs.CONTENT_ENCODING in headers
+        codings = content_codings(_joined(headers.getall(hdrs.CONTENT_ENCODING))) if coded else []
+        body = response.content
+        if body.is_eof() and not (codings and body.total_bytes) and _spend(hop.budget, body):
+            return  # all here, and nothing to decode
+        response.content = BudgetedBody(response, attempt, codings)
+
+    def _note_cookies(self, response: aiohttp.ClientResponse, hop: Hop) -> None:
+        """aiohttp's jar bounds all of a cookie but the path that it takes from the URL."""
+        if len(response.url.raw_path) > MAX_COOKIE_BYTES:
+            response.cookies = SimpleCookie()
+        else:
+            self._rules.chain.note_cookies(hop, list(response.raw_headers))
+
+
+def proxy_setting(proxy: str | URL, auth: Any, headers: Any = None) -> httpx.Proxy:
+    """aiohttp's three proxy arguments as our one. It adds the session's headers to `headers`."""
+    meant = [each for each in (headers or {}).items() if each[0].lower().startswith("proxy-")]
+    if auth is not None:
+        meant.append(("Proxy-Authorization", auth.encode()))
+    return httpx.Proxy(str(proxy), headers=meant)
+
+
+def _spend(budget: Budget, body: aiohttp.StreamReader) -> bool:
+    """Charge for a body that has all arrived, if it fits."""
+    size = body.total_bytes
+    if size > budget.received.left or size > budget.decoded.left:
+        return False
+    budget.received.left -= size
+    budget.decoded.left -= size
+    return True
+
+
+def _as_text(headers: RawHeaders) -> list[tuple[str, str]]:
+    return [(name.decode(), value.decode(errors="surrogateescape")) for name, value in headers]
+
+
+def _joined(values: list[str]) -> bytes:
+    return ",".join(values).encode(errors="surrogateescape")

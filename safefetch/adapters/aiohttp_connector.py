@@ -1,0 +1,227 @@
+"""Steps 2 to 4 for aiohttp: its own pool, with every connection opened by `dial`.
+
+This is no `TCPConnector`, so aiohttp's resolver, DNS cache and proxy code are not there to reach.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import suppress
+from copy import copy
+from functools import partial
+from math import inf
+from time import monotonic
+from typing import Any, Self
+
+import httpx
+
+from safefetch.adapters.aiohttp_errors import connect_error
+from safefetch.adapters.aiohttp_protocol import Attempt, LimitedProtocol
+from safefetch.decisions import report_allow
+from safefetch.errors import Blocked, Phase, needs_extra
+from safefetch.net.backend import Backend
+from safefetch.net.dial import Route, judge, network_error
+from safefetch.net.resolver import system_resolver
+from safefetch.net.runtimes import Runtime, TimeUp
+from safefetch.net.runtimes.on_asyncio import RUNTIME
+from safefetch.net.stream import READ_SIZE, SocketStream, Stream
+from safefetch.net.tls import handshake_hint
+from safefetch.net.trust import context_for, without_certificate, without_name_check
+from safefetch.net.upstream import Upstreams
+from safefetch.rules.budget import Budget
+from safefetch.rules.url import Url
+
+with needs_extra("aiohttp"):
+    import aiohttp
+    from aiohttp.connector import Connection
+    from aiohttp.tracing import Trace
+
+ATTEMPT = "safefetch_attempt"
+"""The attribute of a request that holds its `Attempt` while it is being sent."""
+
+_DNS_CACHE_SECONDS = 10  # as in aiohttp
+_DNS_CACHE_NAMES = 1000
+
+
+class CachingRoute(Route):
+    """Remembers answers, never verdicts: `dial` judges them again for each connection."""
+
+    traces: Sequence[Trace] = ()
+    is_callers_proxy = False  # whether the upstream came with one request, not the session
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._uncached = Route.from_settings(settings)
+        vars(self).update(vars(self._uncached))
+        # Only the caller knows how long their own resolver's answers last.
+        usual = _DNS_CACHE_SECONDS if self.resolver is system_resolver else 0
+        seconds = settings.get("ttl_dns_cache", usual)
+        self._seconds: float = inf if seconds is None else seconds
+        self._answers: dict[str, tuple[list[str], float]] = {}
+
+    def through(self, upstreams: Upstreams | None) -> Self:
+        """This route, by way of a proxy that one request named."""
+        route = copy(self)
+        route.upstreams, route.is_callers_proxy = upstreams, True
+        return route
+
+    async def judge_proxy(self, url: Url, budget: Budget, until: float) -> None:
+        """Hold a request's own proxy to the policy, and to the addresses that passed."""
+        upstreams, upstream = self.upstreams, self.upstream_for(url)
+        assert upstream is not None
+        self.upstreams = None
+        judged = await judge(self, upstream.url, RUNTIME, budget, until)
+
+        async def judged_addresses(_host: str) -> list[str]:
+            return [address.text for address in judged]
+
+        # `look_up` keeps the real resolver, so `dial` asks this one only about the proxy.
+        self.upstreams, self.resolver = upstreams, judged_addresses
+
+    async def look_up(self, url: Url, runtime: Runtime, until: float) -> list[str]:
+        answers, expiry = self._answers.get(url.host, ([], 0.0))
+        if monotonic() < expiry:
+            for trace in self.traces:
+                await trace.send_dns_cache_hit(url.host)
+            return answers
+        for trace in self.traces:
+            await trace.send_dns_cache_miss(url.host)
+            await trace.send_dns_resolvehost_start(url.host)
+        answers = await self._uncached.look_up(url, runtime, until)
+        for trace in self.traces:
+            await trace.send_dns_resolvehost_end(url.host)
+        if self._seconds:
+            if len(self._answers) >= _DNS_CACHE_NAMES:
+                del self._answers[next(iter(self._answers))]
+            self._answers[url.host] = answers, monotonic() + self._seconds
+        return answers
+
+
+class GuardedConnector(aiohttp.BaseConnector):
+    """Serves only requests that the session's rules have passed."""
+
+    def __init__(self, context: ssl.SSLContext, **pool_settings: Any) -> None:
+        super().__init__(**pool_settings)
+        self._context = context
+        self._relays: set[asyncio.Task[None]] = set()
+
+    def close(self, *, abort_ssl: bool = True) -> Awaitable[None]:
+        """As `TCPConnector` does, without waiting for servers to end their TLS sessions."""
+        for relay in self._relays:
+            relay.cancel()
+        return super().close(abort_ssl=abort_ssl)
+
+    async def connect(
+        self, req: aiohttp.ClientRequest, traces: list[Trace], timeout: aiohttp.ClientTimeout
+    ) -> Connection:
+        attempt: Attempt | None = getattr(req, ATTEMPT, None)
+        if attempt is None:
+            raise RuntimeError("This connector serves only a safefetch.aiohttp.ClientSession.")
+        connection = await super().connect(req, traces, timeout)
+        protocol: Any = connection.protocol
+        if protocol.attempt is not attempt:  # a kept connection
+            protocol.attempt = attempt
+            try:
+                report_allow(attempt.on_decision, attempt.hop.request.url, protocol.address)
+            except BaseException:
+                connection.close()
+                raise
+        attempt.address, attempt.phase = protocol.address, Phase.RECEIVE
+        return connection
+
+    async def _create_connection(
+        self, req: aiohttp.ClientRequest, traces: list[Trace], timeout: aiohttp.ClientTimeout
+    ) -> LimitedProtocol:
+        """The method that aiohttp's manual has every connector provide."""
+        try:
+            return await self._open(req, traces, timeout.sock_connect or None)
+        except Blocked:
+            raise
+        except httpx.RequestError as error:
+            raise connect_error(error, req) from error
+
+    async def _open(
+        self, request: aiohttp.ClientRequest, traces: list[Trace], timeout: float | None
+    ) -> LimitedProtocol:
+        attempt: Attempt = getattr(request, ATTEMPT)
+        url, budget, route = attempt.hop.request.url, attempt.hop.budget, copy(attempt.route)
+        assert isinstance(route, CachingRoute)
+        attempt.phase, route.traces = Phase.CONNECT, traces
+        if route.is_callers_proxy:
+            await route.judge_proxy(url, budget, budget.until(Phase.LOOKUP, timeout))
+        context = self._context_for(request, attempt) if url.scheme == "https" else None
+        on_allow = partial(report_allow, attempt.on_decision)
+        backend = Backend(route, RUNTIME, budget, on_allow, whole=request.proxy is not None)
+        opened = await backend.connect_tcp(url.host, url.port, timeout)
+        if context and "_" in url.name and without_name_check(context):
+            # asyncio would not let a wildcard cover my_blog.example.com, as browsers do.
+            await opened.start_tls(context, url.name, timeout)
+            context = None
+        loop, stream = asyncio.get_running_loop(), opened.stream
+        protocol = LimitedProtocol(loop, attempt)
+        protocol.address = stream.address
+        sock = stream.socket if isinstance(stream, SocketStream) else self._relayed(stream)
+        name = url.name if context else None
+        try:
+            until = budget.until(Phase.TLS, timeout)
+        except Blocked:
+            sock.close()
+            raise
+        try:
+            start = loop.create_connection(
+                lambda: protocol, sock=sock, ssl=context, server_hostname=name
+            )
+            transport, _ = await (RUNTIME.finish(start, until) if context else start)
+        except TimeUp:
+            raise budget.out_of_time(Phase.TLS, until) from None
+        except OSError as error:
+            what = f"TLS with {url.shown} failed"
+            raise network_error(Phase.TLS, what, error, handshake_hint(error)) from error
+        if isinstance(request.ssl, aiohttp.Fingerprint):
+            try:
+                request.ssl.check(transport)
+            except BaseException:
+                transport.abort()
+                raise
+        return protocol
+
+    def _context_for(self, request: aiohttp.ClientRequest, attempt: Attempt) -> ssl.SSLContext:
+        if request.ssl is True:
+            context = self._context
+        elif request.ssl is False or isinstance(request.ssl, aiohttp.Fingerprint):
+            context = context_for(False)
+        else:
+            return request.ssl
+        # A client certificate is a credential too.
+        context = without_certificate(context) if attempt.hop.has_left else context
+        context.set_alpn_protocols(["http/1.1"])  # some servers hang up on no offer
+        return context
+
+    def _relayed(self, stream: Stream) -> socket.socket:
+        """A socket that leads to `stream`. asyncio cannot take over a TLS session under way."""
+        try:
+            ours, theirs = socket.socketpair()
+        except OSError:
+            stream.close()
+            raise
+        ours.setblocking(False)
+        near = SocketStream(ours, RUNTIME)
+        for source, sink in (near, stream), (stream, near):
+            relay = asyncio.create_task(_relay(source, sink))
+            self._relays.add(relay)
+            relay.add_done_callback(self._relays.discard)
+            relay.add_done_callback(partial(_close_both, source, sink))
+        return theirs
+
+
+async def _relay(source: Stream, sink: Stream) -> None:
+    with suppress(OSError):
+        while data := bytes(await source.borrow(inf, READ_SIZE)):
+            await sink.write(data, inf)
+
+
+def _close_both(one: Stream, other: Stream, _relay: object) -> None:
+    one.close()
+    other.close()

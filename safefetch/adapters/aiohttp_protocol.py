@@ -1,0 +1,147 @@
+"""Bounds on what a server may send to aiohttp's parser, and the record of one request."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from time import monotonic
+from typing import Any, NoReturn
+
+import httpx
+
+from safefetch.adapters.aiohttp_errors import refusal
+from safefetch.decisions import OnDecision, report_refusal
+from safefetch.errors import Blocked, Phase, Reason, needs_extra
+from safefetch.http1.framing import FREE_PER_CHUNK
+from safefetch.net.dial import Route
+from safefetch.rules.budget import MAX_FRAMING_BYTES
+from safefetch.rules.chain import REDIRECT_STATUSES, Hop, redirected
+from safefetch.rules.url import MAX_URL_LENGTH, Url
+
+with needs_extra("aiohttp"):
+    import aiohttp
+    from aiohttp.client_proto import ResponseHandler
+    from aiohttp.http import RawResponseMessage
+    from multidict import CIMultiDict, CIMultiDictProxy
+
+MAX_PATH_SEGMENTS = 256
+# What aiohttp and a browser read alike: printable ASCII, with no userinfo and no backslash.
+_IS_PLAIN_LOCATION = re.compile(r"(?:/(?!/)|https?://[a-z0-9])[!-?A-\[\]-~]*+").fullmatch
+
+
+def check_path(url: Url) -> None:
+    """aiohttp's cookie jar builds every prefix of a path: gigabytes, for a long row of slashes."""
+    path = url.target.partition("?")[0]
+    if path.count("/") + path.lower().count("%2f") > MAX_PATH_SEGMENTS:
+        why = f"its path has more than {MAX_PATH_SEGMENTS} segments."
+        raise url.refusal(Reason.INVALID_URL, why)
+
+
+class Attempt:
+    """One request on the wire: what the connector must know of it, and what came back."""
+
+    address: str | None = None
+    phase = Phase.POOL
+    wire_bytes = 0
+    body: aiohttp.StreamReader | None = None  # as it is sent, once the final head has come
+    refusal: Blocked | None = None  # why the connection was cut, if we cut it
+
+    def __init__(
+        self, hop: Hop, route: Route, on_decision: OnDecision | None, follows_redirects: bool
+    ) -> None:
+        self.hop, self.route, self.on_decision = hop, route, on_decision
+        self.follows_redirects = follows_redirects
+
+    def fail(self, error: Exception) -> NoReturn:
+        """Raise what the caller should see for an error, and report it if it is a refusal."""
+        budget = self.hop.budget
+        if self.refusal is not None:
+            error = self.refusal
+        elif type(error) is TimeoutError:  # from aiohttp's timer, which also keeps the deadline
+            if monotonic() < budget.deadline:
+                timeout = budget.out_of_time(self.phase, monotonic())
+                raise TimeoutError(str(timeout)) from timeout
+            error = budget.past_deadline(self.phase)
+        if isinstance(error, Blocked):
+            report_refusal(self.on_decision, error)
+            raise refusal(error) from None
+        if isinstance(error, httpx.DecodingError):
+            raise aiohttp.ClientPayloadError(str(error)) from error
+        if isinstance(error, aiohttp.ClientResponseError):
+            # The parser's message quotes the reply, which may be another protocol's banner.
+            why = f"Bad response from {budget.url.shown}: aiohttp cannot read it as HTTP."
+            raise type(error)(error.request_info, (), status=error.status, message=why) from None
+        raise error
+
+
+class LimitedProtocol(ResponseHandler):
+    """aiohttp's protocol, which alone would read 1xx replies and chunk extensions for ever."""
+
+    address: str | None = None
+    attempt: Attempt  # the one that is using the connection, or used it last
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, attempt: Attempt) -> None:
+        super().__init__(loop)
+        self.attempt = attempt
+
+    def data_received(self, data: bytes) -> None:
+        # Judged before the parser takes more, since by then it has finished with the last piece.
+        attempt = self.attempt
+        if data and attempt.wire_bytes > MAX_FRAMING_BYTES and not self.upgraded:
+            # aiohttp does not count chunks, but each holds at least one byte.
+            body_bytes = attempt.body.total_bytes if attempt.body else 0
+            if attempt.wire_bytes > MAX_FRAMING_BYTES + body_bytes * (1 + FREE_PER_CHUNK):
+                return self._cut(attempt.hop.budget.out_of_framing())
+        attempt.wire_bytes += len(data)
+        return super().data_received(data)
+
+    def feed_data(self, data: tuple[Any, aiohttp.StreamReader], size: int = 0) -> None:
+        """Take each head from the parser."""
+        attempt, (head, body) = self.attempt, data
+        if attempt.body is not None:  # a response that nothing asked for
+            return self._cut(None)
+        if head.code >= 200 or head.code == 101:
+            attempt.body = body
+        if head.code in REDIRECT_STATUSES and attempt.follows_redirects:
+            try:
+                data = _with_clean_location(head, attempt.hop), body
+            except Blocked as error:
+                return self._cut(error)
+        return super().feed_data(data, size)
+
+    def close(self) -> None:
+        """At once: asyncio would keep the socket until the server had read all of an upload."""
+        if self.upgraded:
+            super().close()  # a WebSocket's last frames are still to be sent
+        else:
+            self.abort()
+
+    def _cut(self, error: Blocked | None) -> None:
+        self.attempt.refusal = self.attempt.refusal or error
+        self.force_close()
+        if self.transport is not None:
+            self.transport.abort()
+
+
+def _with_clean_location(head: Any, hop: Hop) -> Any:
+    """A redirect's head, with its target as a browser reads it and without any `user:password@`.
+
+    aiohttp would send those as credentials, or raise `ValueError` if the caller has some too.
+    """
+    name = "Location" if head.headers.get("Location") else "URI"  # aiohttp follows either
+    location = head.headers.get(name)
+    if not location:
+        return head
+    if len(location) <= MAX_PATH_SEGMENTS and _IS_PLAIN_LOCATION(location):
+        return head
+    raw = location.encode(errors="surrogateescape")
+    url = redirected(hop.request._replace(body=b""), head.code, [(b"location", raw)]).url
+    check_path(url)
+    if len(location) <= MAX_URL_LENGTH and _IS_PLAIN_LOCATION(location):
+        return head
+    headers = CIMultiDict(head.headers)
+    headers[name] = url.href
+    return RawResponseMessage(
+        head.version, head.code, head.reason, CIMultiDictProxy(headers), head.raw_headers,
+        head.should_close, head.compression, head.upgrade, head.chunked,
+    )  # fmt: skip
