@@ -96,15 +96,16 @@ def test_with_no_thread_to_be_had_each_fetch_names_that_cause(run):
 def test_with_no_descriptor_left_each_step_names_that_cause(run, before):
     exhaust = """
         import resource, socket
+        from safefetch import check_host, check_url
         def getaddrinfo(*_, **__):  # as glibc does when it cannot open its own files
             raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
         socket.getaddrinfo = getaddrinfo
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
         for step in (
             lambda: fetcher.fetch(url.replace("www", "other")),
-            lambda: safefetch.check_url(url),
-            lambda: safefetch.check_host("a.test", 25),
-            lambda: safefetch.check_url(url, resolver=lambda _: ["93.184.215.14"]),
+            lambda: check_url(url),
+            lambda: check_host("a.test", 25),
+            lambda: check_url(url, resolver=lambda _: ["93.184.215.14"]),
         ):
             try:
                 step()
