@@ -37,12 +37,14 @@ log_in() {
     printf '%s\n' "$4" '/opt/venv/bin/python -m pytest /opt/test_login.py -sv -p no:cacheprovider' \
         'echo "checks ended with $?"' "$5" >"$root$3/.bash_profile"
 }
+sed -i 's/^LOGIN_TIMEOUT.*/LOGIN_TIMEOUT 600/' "$root/etc/login.defs"  # emulation is slow
 log_in user ttyS0 /home/user '' 'touch /tmp/user-done'
 log_in root ttyS1 /root 'until [ -e /tmp/user-done ]; do sleep 2; done' 'poweroff -f'
 
 rm -f "$folder/disk"
 mke2fs -q -t ext4 -d "$root" "$folder/disk" 4G
-timeout 1800 qemu-system-x86_64 -cpu max -smp "$cores" -m 4096 -nic none -display none -no-reboot \
+timeout 1800 qemu-system-x86_64 -accel tcg,thread=single -cpu max -smp "$cores" -m 4096 \
+    -nic none -display none -no-reboot \
     -kernel "$root"/boot/vmlinuz-* -initrd "$root"/boot/initrd.img-* \
     -append 'root=/dev/vda rw console=ttyS0 quiet panic=-1' \
     -drive "file=$folder/disk,format=raw,if=virtio" \
