@@ -21,6 +21,9 @@ from safefetch.rules.budget import Budget
 from safefetch.rules.chain import Body
 from safefetch.rules.url import Url
 
+# Less than a bulk read, since the parser works through 1xx replies and chunks without a pause.
+_FIRST_READ_SIZE = 128 * 1024
+
 Timeouts = Mapping[str, float | None]
 """httpx's, by step: pool, connect, write and read."""
 
@@ -90,7 +93,7 @@ class Connection:
         self._read_timeout = timeouts.get("read")
         try:
             while True:
-                if not (data := await stream.read(READ_SIZE, self._read_timeout)):
+                if not (data := await stream.read(_FIRST_READ_SIZE, self._read_timeout)):
                     when = "in the middle of its headers" if self.has_replied else "without a reply"
                     raise self._closed_early(when)
                 self.has_replied = True

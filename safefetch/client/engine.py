@@ -132,10 +132,10 @@ class Engine:
     def _writer(self, request: Request) -> tuple[RequestWriter, str]:
         """With the token that a proxy's own reply must repeat, if it is handed the request."""
         url, target, token = request.url, request.url.target, ""
-        headers = [
-            (name, decodable(value) if name.lower() == b"accept-encoding" else value)
-            for name, value in request.headers
-        ]
+        headers = request.headers.copy()
+        for index, (name, value) in enumerate(headers):
+            if name.lower() == b"accept-encoding":
+                headers[index] = name, decodable(value)
         if self.route.upstreams and (upstream := self.route.forwarder_for(url)):
             target, token = url.origin + target, os.urandom(16).hex()
             headers += forwarding_headers(upstream, token)

@@ -37,7 +37,7 @@ class Exchange:
     trace: Trace | None = None
     _headers: RawHeaders | None = None
     _is_reading = _has_ended = False
-    _steps, _step_count = _NO_STEPS, 0
+    _steps, _step_count, _given = _NO_STEPS, 0, 0
 
     def __init__(
         self,
@@ -97,16 +97,21 @@ class Exchange:
                 report_refusal(self._on_decision, error)
             raise
         self._is_reading = False
-        if not piece:
+        self._given += len(piece)
+        if not piece or self._given == self.length:
             self._has_ended = True
             await self.aclose()
         return piece
 
     async def read_all(self) -> bytes:
+        piece = await self.read()
+        if self._has_ended:
+            return piece
         # A list of tiny pieces would weigh many times the body, and closing frees it on an error.
         with BytesIO() as body:
-            while body.write(await self.read()):
-                pass
+            while body.write(piece):
+                del piece
+                piece = await self.read()
             return body.getvalue()
 
     async def aclose(self) -> None:

@@ -22,6 +22,7 @@ from safefetch.net.workers import after_fork
 
 DEFAULT_LIMITS = httpx.Limits(max_keepalive_connections=100, keepalive_expiry=15)
 _DEFAULT_IDLE_PER_ORIGIN = 64
+_SECONDS_BETWEEN_EXPIRIES = 0.01
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
@@ -62,12 +63,12 @@ class Pool:
         self._max_open = _or_infinite(limits.max_connections)
         self._max_idle = _or_infinite(limits.max_keepalive_connections)
         self._idle_seconds = _or_infinite(limits.keepalive_expiry)
-        self.is_closed = False
+        self.is_closed, self._next_expiry = False, 0.0
         self.asker = object()  # whom its lookups count against
         self.busy: dict[object, Connection | None] = {}  # by their leases' keys
         # Oldest first, each with its origin and the time at which it expires.
         self._idle: OrderedDict[Connection, tuple[object, float]] = OrderedDict()
-        self._by_origin: dict[object, OrderedDict[Connection, None]] = {}
+        self._by_origin: dict[object, dict[Connection, None]] = {}
         self._start_afresh()
         weakref.finalize(self, _close_all, self._idle, self._by_origin)
         _pools.add(self)
@@ -107,7 +108,9 @@ class Pool:
         """Give a lease the live connection that was used last, if there is one."""
         while True:
             with self._lock:
-                self._trim(self._max_idle)
+                if (now := monotonic()) >= self._next_expiry:
+                    self._trim(self._max_idle)
+                    self._next_expiry = now + min(self._idle_seconds, _SECONDS_BETWEEN_EXPIRIES)
                 if not (connections := self._by_origin.get(lease.origin)):
                     # A batch's extra room is for its own connections, busy or idle.
                     in_use = min(len(self.busy), self._extra_room)
@@ -157,7 +160,7 @@ class Pool:
 
     def _keep(self, origin: object, connection: Connection) -> None:
         self._idle[connection] = (origin, monotonic() + self._idle_seconds)
-        connections = self._by_origin.setdefault(origin, OrderedDict())
+        connections = self._by_origin.setdefault(origin, {})
         connections[connection] = None
         if len(connections) > self._max_idle_per_origin:
             self._forget(oldest := next(iter(connections)), origin)

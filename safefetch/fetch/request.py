@@ -73,6 +73,8 @@ def build_request(text: UrlLike, plan: Plan, options: Mapping[str, Any], is_asyn
         if values_of(plan.headers, b"range"):  # part of a compressed body cannot be decoded
             headers = merged(headers, [(b"Accept-Encoding", b"identity")])
         headers = merged(headers, plan.headers)
+    if not options and not url.userinfo:
+        return Request("GET", url, headers, b"")
     content = {key: options[key] for key in _BODY_OPTIONS if options.get(key) is not None}
     method = (options.get("method") or ("POST" if content else "GET")).strip().upper()
     if options.get("params"):

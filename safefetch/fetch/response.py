@@ -12,6 +12,7 @@ import httpx
 
 from safefetch.client.exchange import Exchange
 from safefetch.fetch.charsets import WebCharsets
+from safefetch.http1.responses import ResponseHead
 from safefetch.net.runtimes import run_blocking
 from safefetch.rules.chain import Hop, Request
 from safefetch.rules.cookies import ChainJar
@@ -76,6 +77,31 @@ def as_httpx_request(request: Request) -> httpx.Request:
     return built
 
 
+class _LazyHeaders(httpx.Headers):
+    """Looks a header up in the head itself until all are needed, which is a fifth of a fetch."""
+
+    _encoding = None
+
+    def __init__(self, head: ResponseHead) -> None:
+        self._head = head
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "_list":
+            raise AttributeError(name)
+        self._list = [(key, key.lower(), value) for key, value in self._head.headers]
+        return self._list
+
+    def __getitem__(self, key: str) -> str:
+        if "_list" in vars(self) or not self._head.lines.isascii():
+            return super().__getitem__(key)
+        if not (values := self._head.values(key.lower().encode())):
+            raise KeyError(key)
+        return b", ".join(values).decode()
+
+    def __repr__(self) -> str:
+        return repr(httpx.Headers(self))
+
+
 class Response(WebCharsets, httpx.Response):
     """An `httpx.Response` that also says how it was fetched."""
 
@@ -86,7 +112,6 @@ class Response(WebCharsets, httpx.Response):
     """The lower-case names of the caller's headers that were held back, on any hop."""
 
     _chain: tuple[Hop, ChainJar | None]
-    _headers: httpx.Headers | None = None
     _truncated = False
     # What httpx's constructor would set. Running it is a tenth of a small fetch.
     _request = next_request = None
@@ -99,18 +124,8 @@ class Response(WebCharsets, httpx.Response):
         self.history = history.copy()
         self.address = exchange.extensions["address"]
         self.stripped_headers = exchange.hop.stripped
-        self._sent, self._head = exchange.hop.request, exchange.head
+        self._sent, self.headers = exchange.hop.request, _LazyHeaders(exchange.head)
         self._exchange: Exchange | None = exchange
-
-    @property
-    def headers(self) -> httpx.Headers:
-        if self._headers is None:
-            self._headers = httpx.Headers(self._head.headers)
-        return self._headers
-
-    @headers.setter
-    def headers(self, value: httpx.Headers) -> None:
-        self._headers = value
 
     @property
     def truncated(self) -> bool:
@@ -137,8 +152,8 @@ class Response(WebCharsets, httpx.Response):
         raise status_error(message + held_back_hint(self.status_code, self.stripped_headers), self)
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"_request": self.request, "_headers": self.headers}
-        state |= {"_exchange": None, "_head": None, "_chain": None, "_truncated": self.truncated}
+        state: dict[str, Any] = {"_request": self.request, "headers": self.headers.copy()}
+        state |= {"_exchange": None, "_chain": None, "_truncated": self.truncated}
         return {**super().__getstate__(), **state, "_sent": self._sent._replace(body=b"")}
 
 
@@ -148,7 +163,7 @@ def settle(response: Response, content: bytes | None) -> Response:
     assert exchange is not None
     response._truncated, response._exchange = exchange.truncated, None
     response.is_closed = response.is_stream_consumed = True
-    response.elapsed = timedelta(seconds=monotonic() - exchange.hop.budget.started)
+    response.elapsed = timedelta(0, monotonic() - exchange.hop.budget.started)
     if content is not None:
         response._content = content
         response._num_bytes_downloaded = len(content)

@@ -56,9 +56,12 @@ class ResponseHead:
 
     def values(self, lower_name: bytes) -> list[bytes]:
         """The values of one header, without splitting all the others."""
-        if b"\n%b:" % lower_name not in self.lower_lines:
-            return []
-        return [value for name, value in self.headers if name.lower() == lower_name]
+        label, end, found = b"\n%b:" % lower_name, 0, []
+        while (start := self.lower_lines.find(label, end)) >= 0:
+            if (end := self.lines.find(b"\r", start)) < 0:
+                end = len(self.lines)
+            found.append(self.lines[start + len(label) : end].strip(b" \t"))
+        return found
 
     def replace(self, name: bytes, value: bytes | None) -> None:
         """Drop every line of one header, and add it once if a value is given."""

@@ -24,7 +24,7 @@ from safefetch.rules.url import Url, origin_url
 from safefetch.settings import SocketOptions
 
 _WRITE_SLICE = 64 * 1024
-_WRITES_BETWEEN_CHECKPOINTS = 16
+_BYTES_BETWEEN_CHECKPOINTS = 16 * _WRITE_SLICE
 
 
 class Backend:
@@ -107,8 +107,8 @@ class NetworkStream:
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
         """`timeout` starts again for each slice, so it ends a stall but not a slow upload."""
-        for count, offset in enumerate(range(0, len(buffer), _WRITE_SLICE), 1):
-            if count % _WRITES_BETWEEN_CHECKPOINTS == 0:
+        for offset in range(0, len(buffer), _WRITE_SLICE):
+            if offset and offset % _BYTES_BETWEEN_CHECKPOINTS == 0:
                 await self.runtime.checkpoint()
             until = self.budget.until(Phase.SEND, timeout)
             try:

@@ -74,10 +74,10 @@ def parse_url(text: str, base: Url | None = None) -> Url:
     if len(text) > MAX_URL_LENGTH:
         raise _too_long()
     plain = _PLAIN.fullmatch(text) if base is None else None
-    if plain is None or "/." in plain[2] or "%2e" in plain[2] or "%2E" in plain[2]:
+    if plain is None or "/." in (target := plain[2]) or "%2e" in target or "%2E" in target:
         return _parsed_by_ada(text, base)
-    scheme, host, name, port, authority, *_, address = _parsed_origin(plain[1])
-    return Url(scheme, host, name, port, authority, plain[2], "", "", address)
+    scheme, host, name, port, authority, _, _, _, address = _parsed_origin(plain[1])
+    return Url(scheme, host, name, port, authority, target, "", "", address)
 
 
 def origin_url(scheme: str, host: str, port: int) -> Url:

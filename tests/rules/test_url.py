@@ -107,3 +107,18 @@ def test_any_text_gives_a_target_or_a_documented_refusal(text):
     else:
         assert isinstance(target, Target)
         assert httpx.URL(target.url).raw_host.decode() == target.host
+
+
+@given(
+    st.sampled_from(["a.test", "a.test.:80", "0x7f.1:0443", "1.2.3.4.5", "a..b", "xn--a", "a:b"]),
+    st.lists(st.sampled_from([*"/.?%2eE;@!$&()*+,:=_~-'^|a", "%2e", "/..", "//"]), max_size=8),
+)
+def test_the_quick_path_reads_a_url_as_ada_does(host, parts):
+    def outcome(text):
+        try:
+            return parse_url(text)
+        except Blocked as refusal:
+            return str(refusal)
+
+    text = f"://{host}/{''.join(parts)}"
+    assert outcome(f"http{text}") == outcome(f"HTTP{text}")  # which is not in its plain form
