@@ -1,8 +1,7 @@
-"""The MCP server and the sandbox service.
+"""The MCP server and the sandbox service. A request to the service passes through:
 
-daemon      the listener, signals and the drain of `safefetch serve`
-app         the token check, and which handler or replica a request goes to
-api         the JSON API
-mcp         the MCP server, with its tools in fetch_tool and python_tool
-pool        started sandboxes, each lent to one user as a lease
+- `daemon`: the listener, the signals and the drain.
+- `app`: the token check, and the choice of handler. `replicas` takes what another replica holds.
+- `api`, the JSON API; or `mcp`, whose tools are in `fetch_tool` and `python_tool`.
+- `pool`: the started sandboxes. Each is lent to one user as a `lease`.
 """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import io
 import json
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping
 from typing import Any
@@ -60,10 +61,10 @@ class Call:
         self._watcher = asyncio.create_task(self._watch())
 
     async def body(self, max_bytes: int, limit_name: str) -> bytes:
-        whole = bytearray()  # a list of tiny chunks would take many times their size
+        whole = io.BytesIO()  # which, unlike a list or a bytearray, gives bytes with no copy
         async for chunk in self.chunks(max_bytes, limit_name):
-            whole += chunk
-        return bytes(whole)
+            whole.write(chunk)
+        return whole.getvalue()
 
     async def fields(self, known: Collection[str] = ()) -> dict[str, Any]:
         """The body as a JSON object, which may be absent. A field is never silently ignored."""

@@ -14,8 +14,9 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
 from typing import Any, TypeVar
 
-from safefetch.sandbox import Output, Quotas, Result, Sandbox
+from safefetch.sandbox import Output, Quotas, Result, Sandbox, SandboxError
 from safefetch.sandbox.remote_protocol import Code, Failure
+from safefetch.server.log import say
 from safefetch.server.metrics import Metrics
 
 T = TypeVar("T")
@@ -80,7 +81,7 @@ class Lease:
         """Start cell number `cells + 1`. `on_output` is called on another thread."""
         self.cells += 1
         kill = self._kill = threading.Event()
-        self._cell = self._begin(lambda: self.box.run(code, on_output=on_output, cancel=kill))
+        self._cell = self._begin(lambda: self._run_blocking(code, on_output, kill))
         self._metrics.add("cells_running")
         self._cell.add_done_callback(self._count)
         return self._cell
@@ -103,6 +104,17 @@ class Lease:
         """Kill that cell, if it is the one that runs."""
         if cell == self.cells:
             self._kill.set()
+
+    def _run_blocking(
+        self, code: str, on_output: Callable[[Output], object] | None, kill: threading.Event
+    ) -> Result:
+        try:
+            return self.box.run(code, on_output=on_output, cancel=kill)
+        except SandboxError:
+            raise
+        except OSError as error:  # whose message describes this machine
+            say(f"sandbox {self.box.id} failed: {error}")
+            raise SandboxError("the sandbox failed: see the service's log") from None
 
     def _interrupt_once_started(self, cell: asyncio.Future[Result]) -> None:
         # The next cell begins only after this future is done, so a retry cannot hit that one.

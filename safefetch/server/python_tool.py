@@ -25,7 +25,7 @@ from safefetch.server.pool import Pool, PoolSettings
 from safefetch.server.replicas import Replicas
 
 SANDBOX_HEADER = "safefetch-sandbox"
-SANDBOX_META = "safefetch/sandbox_id"
+SANDBOX_META = "sandbox_id"
 
 _MAX_HOSTS_SHOWN = 20
 
@@ -124,7 +124,7 @@ def _as_tool_error() -> Iterator[None]:
     try:
         yield
     except (Failure, OSError, ValueError) as error:
-        raise ToolError(f"The code did not run: {printable(str(error), limit=500)}.") from None
+        raise ToolError(f"The call failed: {printable(str(error), limit=500)}.") from None
 
 
 def _listing(settings: PoolSettings, lasting: str) -> dict[str, Any]:

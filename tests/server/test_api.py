@@ -5,10 +5,12 @@ import json
 import re
 import signal
 import socket
+from pathlib import Path
 
 import httpx
 import pytest
 
+from safefetch.sandbox.remote_protocol import Code, Failure
 from safefetch.server import api, call, daemon, lease
 from safefetch.server.ids import Ids
 from safefetch.server.pool import PoolSettings
@@ -212,3 +214,9 @@ def test_silent_clients_are_dropped_and_silent_cells_are_not(can_sandbox, monkey
     assert (nothing, one_answer.count(b"HTTP/1.1 "), timed_out[:12]) == (b"", 1, b"HTTP/1.1 408")
     assert cell.startswith("\n")
     assert json.loads(cell)["result"]["ok"]
+
+
+def test_every_error_code_is_documented_with_its_status():
+    page = (Path(__file__).parents[2] / "docs/service-api.md").read_text()
+    for code in Code:
+        assert re.search(rf"(?m)^\| {Failure(code, '').status} \| [^|]*`{code}`", page), code

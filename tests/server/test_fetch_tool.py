@@ -103,3 +103,19 @@ async def test_later_pages_come_from_a_bounded_memory(origins, monkeypatch):
         await fetch(client, other)
         assert "a" * 10 in (await fetch(client, final, start=10))[1]
         assert len(origin.requests) == 4
+
+
+@pytest.mark.anyio
+async def test_the_main_content_is_the_default_and_the_whole_page_is_kept_apart(origins):
+    menu = "".join(f'<li><a href="/{number}">Menu entry {number}</a>' for number in range(30))
+    prose = "<p>This sentence, which is long enough to be prose, belongs to the article.</p>" * 20
+    origin = origins.start()
+    url = origin.serve(typed(f"<nav><ul>{menu}</ul></nav><main><h1>News</h1>{prose}</main>"))
+    async with Client(build_server(**origins.settings())) as client:
+        _, main_content = await fetch(client, url)
+        assert "belongs to the article" in main_content
+        assert "Menu entry" not in main_content
+        assert "whole_page" in main_content
+        assert "Menu entry 29" in (await fetch(client, url, whole_page=True, start=1))[1]
+        assert "Menu entry" not in (await fetch(client, url, start=1))[1]
+    assert len(origin.requests) == 2

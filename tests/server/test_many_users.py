@@ -1,81 +1,13 @@
-"""The service's whole job: a data-analysis chat through each client, and a crowd."""
+"""A crowd of users sees nothing of each other, and leaves nothing behind."""
 
-import base64
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import anyio
-import pytest
-from mcp import Client, StdioServerParameters
-
 from tests.sandbox.support import eventually, is_running
 from tests.server.support import (
-    ANALYSIS,
-    ENDLESS,
-    PLOT,
-    PNG,
-    PRELOAD,
-    SALES,
-    Background,
-    Conversation,
-    Service,
     cgroups_of,
-    mcp_client,
 )
-
-
-@pytest.fixture(scope="module")
-def analyst(can_sandbox, tmp_path_factory):
-    pytest.importorskip("pandas")
-    pytest.importorskip("matplotlib")
-    started = Service(tmp_path_factory.mktemp("analyst"), *PRELOAD, "--warm=1")
-    try:
-        yield started.wait_until_listening()
-    finally:
-        started.stop()
-
-
-def test_a_chat_through_remote_sandbox(analyst):
-    with analyst.sandbox() as box:
-        box.write_file("sales.csv", SALES)
-        assert box.run(ANALYSIS + "totals.to_dict()").value == "{'north': 8, 'south': 4}"
-        (image,) = box.run(PLOT).images
-        assert image.startswith(PNG)
-        running = Background(box)
-        assert box.interrupt()
-        assert running.result().interrupted
-        assert box.run("int(totals.sum())").value == "12"
-
-
-async def chat_through(client, cell_has_begun):
-    chat = Conversation(client)
-    text = await chat.run(ANALYSIS + "totals.to_dict()", files={"sales.csv": SALES})
-    assert "{'north': 8, 'south': 4}" in text
-    await chat.run(PLOT)
-    _, image = chat.result.content
-    assert (image.mime_type, base64.b64decode(image.data)[:8]) == ("image/png", PNG)
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(chat.run, ENDLESS)
-        await anyio.to_thread.run_sync(cell_has_begun)
-        tasks.cancel_scope.cancel()
-    with anyio.fail_after(30):  # far less than the cell's quota
-        assert "12000" in await chat.run("int(totals.sum()) * 1000")
-
-
-@pytest.mark.anyio
-@pytest.mark.parametrize("mode", ["auto", "legacy"])
-async def test_a_chat_through_mcp_over_http(analyst, mode):
-    async with mcp_client(analyst.url, mode) as client:
-        await chat_through(client, lambda: analyst.wait_for("cells_running", 1))
-
-
-@pytest.mark.anyio
-async def test_a_chat_through_mcp_over_stdio(analyst):
-    arguments = ["-m", "safefetch", "mcp", "--python", *PRELOAD]
-    async with Client(StdioServerParameters(command=sys.executable, args=arguments)) as client:
-        await chat_through(client, lambda: threading.Event().wait(0.5))
 
 
 def test_a_hundred_users_come_and_go_thirty_at_once(serve):

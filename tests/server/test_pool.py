@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from safefetch.sandbox import Sandbox, SandboxUnavailable
+from safefetch.sandbox import Sandbox, SandboxError, SandboxUnavailable
 from safefetch.sandbox.remote_protocol import Code, Failure
 from safefetch.server import log, pool
 from safefetch.server.ids import Ids
@@ -79,6 +79,16 @@ async def test_it_recovers_from_failed_starts_and_dead_spares(can_sandbox, monke
         assert "private" in capsys.readouterr().err
         await until(lambda: sandboxes.warm == 1)
         assert (await sandboxes.open()).box.alive
+
+
+async def test_a_fault_of_the_machine_is_logged_and_not_told(can_sandbox, monkeypatch, capsys):
+    async with running() as sandboxes:
+        lease = await sandboxes.open()
+        monkeypatch.setattr(lease.box, "run", lambda *_, **__: os.stat("/no/private/cgroup"))
+        with pytest.raises(SandboxError, match=r"^the sandbox failed: see the service's log$"):
+            async with lease.turn():
+                await lease.run("1")
+    assert "private" in capsys.readouterr().err
 
 
 async def test_a_stuck_reader_of_the_log_stalls_nothing(monkeypatch):

@@ -25,7 +25,7 @@ async def test_users_who_share_a_client_do_not_share_a_sandbox(service, mode):
         assert "There is no network" in tools["run_python"].description
         alice, bob = Conversation(client), Conversation(client)
         await alice.run("mine = 'of ' + 'alice'", files={"alice.txt": "x"})
-        assert alice.result.meta["safefetch/sandbox_id"] == alice.id
+        assert alice.result.meta["sandbox_id"] == alice.id
         assert "[]" in await bob.run("import os; os.listdir()")
         assert "NameError" in await bob.run("mine")
         assert bob.result.is_error
