@@ -16,6 +16,7 @@ COMMANDS = {
     "proxy": "run the egress proxy",
     "run": "run a Python script in the sandbox",
     "serve": "serve sandboxes to many users, over a JSON API and MCP",
+    "exec": "run any command, confined to a policy",
     "doctor": "report what this machine can enforce",
 }
 

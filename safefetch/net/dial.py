@@ -15,6 +15,7 @@ import httpx
 
 from safefetch.errors import Phase, failure
 from safefetch.net.connect import connect, in_dialling_order
+from safefetch.net.enclosing_sandbox import judged_outside
 from safefetch.net.own_addresses import is_own
 from safefetch.net.resolver import NoAddress, resolve, system_resolver
 from safefetch.net.runtimes import Runtime, TimeUp
@@ -150,7 +151,9 @@ async def judge(route: Route, url: Url, runtime: Runtime, budget: Budget, until:
             if url.is_localhost:  # the one name whose addresses are known without DNS
                 check_addresses(route.policy, url, system_resolver(url.name), is_own)
             return Judged(())
-        return check_addresses(route.policy, url, await route.look_up(url, runtime, until), is_own)
+        answers = await route.look_up(url, runtime, until)
+        placeholder = judged_outside(route.policy, url, answers)
+        return placeholder or check_addresses(route.policy, url, answers, is_own)
     except (TimeUp, NoAddress) as error:
         hint = _ONLY_THE_PROXY_HAS_DNS if upstream else unused_proxy_hint()
         if isinstance(error, TimeUp):

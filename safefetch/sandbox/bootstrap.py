@@ -23,7 +23,7 @@ _prctl = ctypes.CDLL(None).prctl
 def main(
     descriptors: list[int],
     open_files: int,
-    proxy_port: int,
+    socket_kinds: list[tuple[int, int]],
     program: tuple[bytes, tuple[object, ...]],
 ) -> None:
     handover, *pipes = descriptors
@@ -33,7 +33,7 @@ def main(
     reset_signals()
     os.umask(0o022)
     make_folders()
-    hand_over(handover, proxy_port)
+    hand_over(handover, socket_kinds)
     while os.read(revive, 1):
         if (interpreter := os.fork()) == 0:
             os.close(revive)
@@ -71,14 +71,10 @@ def reset_signals() -> None:
             _signal.signal(number, _signal.SIG_DFL)
 
 
-def hand_over(handover: int, proxy_port: int) -> None:
-    """Send out the scratch file system and the proxy's listener, and keep neither."""
+def hand_over(handover: int, socket_kinds: list[tuple[int, int]]) -> None:
+    """Send out the scratch file system and sockets of our network, and keep none of them."""
     descriptors = [os.open("/tmp", os.O_RDONLY | os.O_DIRECTORY)]
-    if proxy_port:
-        listener = _socket.socket()
-        listener.bind(("127.0.0.1", proxy_port))
-        listener.listen(256)
-        descriptors.append(listener.detach())
+    descriptors += [_socket.socket(*kind).detach() for kind in socket_kinds]
     packed = struct.pack(f"{len(descriptors)}i", *descriptors)
     channel = _socket.socket(fileno=handover)
     channel.sendmsg([b"\0"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)])

@@ -19,20 +19,20 @@ from safefetch.sandbox.view import Mount
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 INSTALL_BUBBLEWRAP = "install bubblewrap 0.8 or later (apt install bubblewrap, or with dnf)"
+HOSTS = "127.0.0.1 localhost sandbox\n::1 localhost\n"
 
 _UID_MAP = Path("/proc/self/uid_map")
 # No account or container is given ids from these. A container maps only the second.
 _UNUSED_IDS = (range(0x7000_0000, 0x7FFE_0000), range(65_520, 65_534))
 _ISOLATE = (
     "--unshare-user --unshare-net --unshare-pid --unshare-ipc --unshare-uts --unshare-cgroup "
-    "--disable-userns --uid 1000 --gid 1000 --cap-drop ALL --hostname sandbox "
-    "--new-session --as-pid-1 --clearenv"
+    "--disable-userns --cap-drop ALL --hostname sandbox --new-session --as-pid-1 --clearenv"
 )
 _KEEP_ONLY_SETUID = "--cap-drop ALL --cap-add CAP_SETUID --cap-add CAP_SETGID"
 _MADE_UP_FILES = {
     "/etc/passwd": "root:x:0:0::/:/bin/sh\nsandbox:x:1000:1000::/tmp/sandbox.home:/bin/sh\n",
     "/etc/group": "root:x:0:\nsandbox:x:1000:\n",
-    "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
+    "/etc/hosts": HOSTS,
 }
 _LINKS = {
     "/dev/shm": "/tmp/sandbox.shm",  # one file system for everything writable, so one disk quota
@@ -75,11 +75,23 @@ def unprivileged_id() -> int | None:
     )
 
 
+def isolation(uid: int = 1000, gid: int = 1000) -> list[str]:
+    """The options for namespaces of its own, no capabilities and no terminal."""
+    return [*_ISOLATE.split(), "--uid", str(uid), "--gid", str(gid)]
+
+
+def running(
+    lent: Descriptors, python: PythonEnvironment, module: str | Path, *arguments: object
+) -> list[str]:
+    """What follows an interpreter to make it call a file's `main(*arguments)`, ready compiled."""
+    payload: Any = (python.compiled(module), arguments)
+    return ["-c", _LOADER.format(lent.holding(marshal.dumps(payload, _MARSHAL_VERSION)))]
+
+
 def bootstrap(lent: Descriptors, python: PythonEnvironment, *arguments: object) -> list[str]:
-    """The command that runs `bootstrap.main(*arguments)`, already compiled."""
-    payload: Any = (python.compiled(Path(__file__).with_name("bootstrap.py")), arguments)
-    loader = _LOADER.format(lent.holding(marshal.dumps(payload, _MARSHAL_VERSION)))
-    return [python.executable, "-c", loader]
+    """The command that runs `bootstrap.main(*arguments)`."""
+    module = Path(__file__).with_name("bootstrap.py")
+    return [python.executable, *running(lent, python, module, *arguments)]
 
 
 def _environment(python: PythonEnvironment, chosen: Mapping[str, str]) -> dict[str, str]:
@@ -103,8 +115,9 @@ def _own_files(lent: Descriptors, files: Mapping[str, str]) -> list[Mount]:
     ]
 
 
-def _own_proc(files: Mapping[str, str], lent: Descriptors) -> list[str]:
-    masks = [Mount("--dev-bind", "/dev/null", path) for path in _HOST_SECRETS]
+def own_proc(lent: Descriptors, files: Mapping[str, str]) -> list[str]:
+    """The options for a /proc of its own, in which `files` are made up."""
+    masks = [Mount("--dev-bind", "/dev/null", path) for path in _HOST_SECRETS if path not in files]
     masks += [
         Mount("--ro-bind-data", str(lent.holding(text.encode())), path)
         for path, text in files.items()
@@ -112,9 +125,28 @@ def _own_proc(files: Mapping[str, str], lent: Descriptors) -> list[str]:
     return ["--proc", "/proc", *view.arguments(m for m in masks if os.path.exists(m.path))]
 
 
-def _packed(lent: Descriptors, options: list[str]) -> list[str]:
+def packed(lent: Descriptors, options: list[str]) -> list[str]:
     """Options go through a descriptor, since anyone on the host can read a command line."""
     return ["--args", str(lent.holding(b"".join(os.fsencode(o) + b"\0" for o in options)))]
+
+
+def switching_tools() -> list[str]:
+    """The paths that a layout must hold for `switching_user`."""
+    bwrap = find_program("bwrap", INSTALL_BUBBLEWRAP)
+    setpriv = find_program("setpriv", "install util-linux, or run as an ordinary user")
+    return [setpriv, bwrap, os.path.normpath(f"{bwrap}/../../lib")]
+
+
+def switching_user(lent: Descriptors, layout: list[str], user: int, group: int) -> list[str]:
+    """What root puts before bubblewrap, to run it as another user among the files of `layout`.
+
+    bubblewrap's --uid only relabels root, and a real user may not get past a private home to the
+    interpreter. So root lays the files out, and the user is then isolated in them.
+    """
+    setpriv, bwrap, _ = switching_tools()
+    options = [*_KEEP_ONLY_SETUID.split(), *layout, "--bind", "/proc", "/proc", "--remount-ro", "/"]
+    switch = [f"--reuid={user}", f"--regid={group}", "--clear-groups", "--inh-caps=-all"]
+    return [bwrap, *packed(lent, options), setpriv, *switch]
 
 
 def sandboxed(
@@ -132,10 +164,7 @@ def sandboxed(
     `files` are made-up, read-only files by path. One that starts with "#!" can be run.
     """
     bwrap = find_program("bwrap", INSTALL_BUBBLEWRAP)
-    tools = []
-    if user is not None:
-        setpriv = find_program("setpriv", "install util-linux, or run as an ordinary user")
-        tools = [setpriv, bwrap, os.path.normpath(f"{bwrap}/../../lib")]
+    tools = [] if user is None else switching_tools()
     in_proc = {path: text for path, text in files.items() if path.startswith("/proc/")}
     elsewhere = {path: text for path, text in files.items() if path not in in_proc}
     mounts = [*_own_files(lent, elsewhere), *view.mounts(python, [*read_only, *tools])]
@@ -145,16 +174,12 @@ def sandboxed(
 
     stop_being_root = []
     if user is not None:
-        # bubblewrap's --uid only relabels root, and a real user may not get past a private home
-        # to the interpreter. So root lays the files out, and the user is then isolated in them.
-        first = [*_KEEP_ONLY_SETUID.split(), *layout, "--bind", "/proc", "/proc"]
-        switch = [f"--reuid={user}", f"--regid={user}", "--clear-groups", "--inh-caps=-all"]
-        stop_being_root = [bwrap, *_packed(lent, [*first, "--remount-ro", "/"]), setpriv, *switch]
+        stop_being_root = switching_user(lent, layout, user, user)
         layout = view.arguments(view.again(mounts))
 
-    options = [*_ISOLATE.split(), "--seccomp", str(lent.holding(seccomp.program()))]
-    options += [*layout, *_own_proc(in_proc, lent), "--remount-ro", "/"]
+    options = [*isolation(), "--seccomp", str(lent.holding(seccomp.program()))]
+    options += [*layout, *own_proc(lent, in_proc), "--remount-ro", "/"]
     options += ["--dir", WORKING_DIRECTORY, "--chdir", WORKING_DIRECTORY]
     for name, value in _environment(python, env).items():
         options += ["--setenv", name, value]
-    return [*stop_being_root, bwrap, *_packed(lent, options)]
+    return [*stop_being_root, bwrap, *packed(lent, options)]

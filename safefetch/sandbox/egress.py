@@ -1,70 +1,69 @@
-"""A sandbox's own proxy. It accepts inside the sandbox's network and connects from ours."""
+"""A sandbox's own proxy and name server. They accept inside its network and connect from ours."""
 
 from __future__ import annotations
 
 import asyncio
-import inspect
-import socket
 import threading
 import time
-from concurrent.futures import Future
-from math import inf
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from safefetch import Decision, Policy
-from safefetch.net.resolver import Resolver, resolve, system_resolver
-from safefetch.net.runtimes import current_async_runtime
+from safefetch.decisions import Decision, OnDecision, logger, report_refusal
+from safefetch.errors import Blocked
 from safefetch.proxy import Access, Limits, Proxy
-from safefetch.sandbox.settings import Settings
+from safefetch.proxy.decision_log import FIELDS, Entry
+from safefetch.proxy.local import ProxyThread
+from safefetch.rules.policy import Policy
+from safefetch.sandbox.name_server import NameServer
+from safefetch.sandbox.network import Network, Sockets
 from safefetch.sandbox.traffic import Traffic
+from safefetch.settings import Resolver
 
-PORT = 3128
-ENVIRONMENT = dict.fromkeys(
-    ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), f"http://127.0.0.1:{PORT}"
-)
+if TYPE_CHECKING:
+    from safefetch.sandbox.settings import Settings
+
 # The proxy's connections are the application's descriptors and memory, outside the cgroup.
 DEFAULT_LIMITS = Limits(max_connections=128, max_total_bytes=1 << 30)
-MAX_LOOKUPS = 16
-_STOP_SECONDS = 10
-
-
-def _rationed(resolver: Resolver) -> Resolver:
-    """Keep a sandbox from filling the lookup threads, which the whole application shares."""
-    if inspect.iscoroutinefunction(resolver) or not callable(resolver):
-        return resolver  # the first takes no thread, and the proxy names the fault of the second
-    slots = asyncio.Semaphore(MAX_LOOKUPS)
-
-    async def look_up(host: str) -> list[str]:
-        await slots.acquire()
-        # The slot is held for as long as the thread is, even once the client has hung up.
-        lookup = asyncio.create_task(resolve(resolver, host, current_async_runtime(), inf))
-        lookup.add_done_callback(lambda _: slots.release())
-        return await asyncio.shield(lookup)
-
-    return look_up
 
 
 class Egress:
-    """It has a thread of its own, so that it serves whatever the application is doing."""
+    """Serves one network from a thread of its own, whatever the application is doing.
 
-    def __init__(self, policy: Policy, settings: Settings) -> None:
-        access = Access(policy, proxy=settings.proxy, proxy_resolves=settings.proxy_resolves)
-        limits = settings.proxy_limits or DEFAULT_LIMITS
-        resolver = _rationed(settings.resolver or system_resolver)
-        self._proxy = Proxy(access, resolver, self._record, limits)
-        self._on_decision = settings.on_decision
+    Args:
+        network: The network, and through it what each placeholder stands for.
+        access: Its policy, and the upstream proxy if there is one.
+        limits: What it may cost the proxy.
+        resolver: A function from a host name to its addresses, in place of the system's.
+        on_decision: Called on that thread with each decision, a refused lookup included.
+        on_failure: Called there with a message when an allowed host cannot be reached.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        access: Access,
+        limits: Limits,
+        *,
+        resolver: Resolver | None = None,
+        on_decision: OnDecision | None = None,
+        on_failure: Callable[[str], object] | None = None,
+    ) -> None:
+        self.network = network
+        self._on_decision, self._on_failure = on_decision, on_failure
+        log = None if on_failure is None else self._report_failure
+        self._thread = ProxyThread(Proxy(access, resolver, self._record, limits, log=log))
+        resolved = (
+            replace(access.policy, allow_hosts=["*"]) if access.report_only else access.policy
+        )
+        self._name_server = NameServer(network, resolved, self._refuse_lookup)
         self._traffic = Traffic()
         self._traffic_lock = threading.Lock()
-        self._started: Future[None] = Future()
-        self._stop: Future[None] = Future()
-        self._thread: threading.Thread | None = None
 
-    def start(self, listener: socket.socket) -> None:
-        thread = threading.Thread(
-            target=self._run, args=[listener], name="safefetch-egress", daemon=True
-        )
-        thread.start()
-        self._thread = thread
-        self._started.result()
+    def start(self, sockets: Sockets) -> None:
+        """`close` must follow, even if this raises."""
+        self._thread.start()
+        self._thread.call(self._serve(sockets))
 
     def take_traffic(self) -> Traffic:
         """What was decided since the last call."""
@@ -73,35 +72,55 @@ class Egress:
         return taken
 
     def cpu_seconds(self) -> float:
-        """What the proxy's thread has used, all of it on the sandbox's behalf."""
+        """What the thread has used, all of it on the sandbox's behalf."""
         return time.clock_gettime(self._clock)
 
     def is_calling(self) -> bool:
-        """Whether this is the proxy's thread, on which `on_decision` is called."""
+        """Whether this is the thread on which `on_decision` is called."""
         return self._thread is threading.current_thread()
 
-    def close(self) -> None:
-        self._stop.set_result(None)
-        if self._thread is not None and not self.is_calling():
-            self._thread.join(_STOP_SECONDS)
+    def close(self, grace_seconds: float = 0) -> None:
+        """For `grace_seconds` at most, go on sending what the sandbox wrote before it ended."""
+        self._thread.close(grace_seconds)
 
-    def _run(self, listener: socket.socket) -> None:
-        try:
-            asyncio.run(self._serve(listener))
-        except BaseException as error:
-            if self._started.done():
-                raise
-            self._started.set_exception(error)
-
-    async def _serve(self, listener: socket.socket) -> None:
+    async def _serve(self, sockets: Sockets) -> None:
         self._clock = time.pthread_getcpuclockid(threading.get_ident())
-        await self._proxy.start(listener)
-        self._started.set_result(None)
-        await asyncio.wrap_future(self._stop)
-        await self._proxy.aclose()
+        proxy = self._thread.proxy
+        await proxy.start(sockets.proxy)
+        for listener in sockets.direct:
+            await proxy.start(listener, destination=self._destination)
+        # Its owner closes this socket, after the loop has ended.
+        sockets.dns.setblocking(False)
+        asyncio.get_running_loop().add_reader(sockets.dns, self._name_server.answer, sockets.dns)
+
+    def _destination(self, address: str, port: int) -> str | None:
+        host = self.network.host_at(address, port)
+        return f"[{host}]" if host and ":" in host else host
+
+    def _refuse_lookup(self, refusal: Blocked) -> None:
+        try:
+            report_refusal(self._record, refusal)
+        except Exception:
+            logger.exception("on_decision failed")
 
     def _record(self, decision: Decision) -> None:
         with self._traffic_lock:
             self._traffic.add(decision)
         if self._on_decision is not None:
             self._on_decision(decision)
+
+    def _report_failure(self, entry: Entry) -> None:
+        fields = dict(zip(FIELDS, entry, strict=True))
+        if fields["decision"] == "error" and self._on_failure is not None:
+            self._on_failure(str(fields["message"]))
+
+
+def egress_for(policy: Policy, settings: Settings) -> Egress:
+    """The egress of a `Sandbox`."""
+    return Egress(
+        Network(policy),
+        Access(policy, proxy=settings.proxy, proxy_resolves=settings.proxy_resolves),
+        settings.proxy_limits or DEFAULT_LIMITS,
+        resolver=settings.resolver,
+        on_decision=settings.on_decision,
+    )

@@ -21,6 +21,7 @@ from collections.abc import Mapping, Sequence
 from safefetch.sandbox import command, hierarchy, remedies
 from safefetch.sandbox.cgroup import Cgroup
 from safefetch.sandbox.descriptors import Descriptors, pipe
+from safefetch.sandbox.network import Network
 from safefetch.sandbox.python_environment import PythonEnvironment
 from safefetch.sandbox.quotas import Quotas
 
@@ -65,7 +66,7 @@ class Jail:
         files: Mapping[str, str],
         env: Mapping[str, str],
         read_only: Sequence[str],
-        proxy_port: int,
+        network: Network | None,
     ) -> None:
         """Start process 1. `program` is the code of each interpreter, and its arguments."""
         user = command.unprivileged_id()
@@ -76,7 +77,7 @@ class Jail:
                 user=user,
                 python=python,
                 disk_bytes=self.quotas.disk_bytes,
-                files=files,
+                files={**files, **(network.files if network else {})},
                 env=env,
                 read_only=read_only,
             )
@@ -92,8 +93,9 @@ class Jail:
                 os.set_blocking(ours, False)
                 if user is not None:
                     os.fchown(ours, user, user)  # or /dev/stdout could not be opened
+            socket_kinds = network.socket_kinds if network else []
             bootstrap = command.bootstrap(
-                lent, python, inner_ends, self.quotas.open_files, proxy_port, program
+                lent, python, inner_ends, self.quotas.open_files, socket_kinds, program
             )
             self._process = _spawn(
                 [*self.cgroup.joining_command(), *isolate, *bootstrap],
@@ -106,7 +108,7 @@ class Jail:
         finally:
             self._cleanup.callback(self._end_processes)  # added last, so that it runs first
         self.cgroup.gather(self._process.pid)
-        self._take_over(handover)
+        self._take_over(handover, network)
         self.alive = True
 
     def _make_channels(self, lent: Descriptors) -> tuple[int, list[int]]:
@@ -137,19 +139,21 @@ class Jail:
         self._cleanup.callback(self._lifeline.close)  # ends it too, if the kill is interrupted
         self._cleanup.callback(self._watchdog.kill)
 
-    def _take_over(self, handover: int) -> None:
-        """Receive the scratch file system and the listener, before any untrusted code has run."""
+    def _take_over(self, handover: int, network: Network | None) -> None:
+        """Receive the scratch file system and the sockets, before any untrusted code has run."""
         ancillary: list[tuple[int, int, bytes]] = []
         if _is_readable(handover, _START_SECONDS):
             with socket.socket(fileno=os.dup(handover)) as channel:
-                _, ancillary, _, _ = channel.recvmsg(1, 256, socket.MSG_CMSG_CLOEXEC)
+                _, ancillary, _, _ = channel.recvmsg(1, 2048, socket.MSG_CMSG_CLOEXEC)
         received = {kind: data for _, kind, data in ancillary}
         if socket.SCM_RIGHTS not in received:
             raise remedies.failed_start(read_ready(self.stderr, 65536).decode(errors="replace"))
-        directory, *listener = memoryview(received[socket.SCM_RIGHTS]).cast("i")
+        directory, *sockets = memoryview(received[socket.SCM_RIGHTS]).cast("i")
         self.scratch = self._descriptors.keep(directory)
-        if listener:
-            self.listener = self._cleanup.enter_context(socket.socket(fileno=listener[0]))
+        if network is not None:
+            self.sockets = network.bind(sockets)
+            for each in self.sockets.all():
+                self._cleanup.enter_context(each)
         first_pid, _, _ = _CREDENTIALS.unpack(received[socket.SCM_CREDENTIALS])
         self.cgroup.gather(first_pid)
         self._permanent = self.cgroup.processes()

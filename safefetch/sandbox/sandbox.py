@@ -232,12 +232,13 @@ class Sandbox:
         with contextlib.ExitStack() as stack:
             jail = Jail(settings.quotas)
             stack.callback(jail.close)
-            env, proxy_port = settings.env, 0
+            env, network = settings.env, None
             if settings.policy is not None:
-                from safefetch.sandbox import egress
+                from safefetch.sandbox.egress import egress_for
 
-                self._egress = egress.Egress(settings.policy, settings)
-                env, proxy_port = {**egress.ENVIRONMENT, **env}, egress.PORT
+                self._egress = egress_for(settings.policy, settings)
+                network = self._egress.network
+                env = {**network.variables, **env}
             setup = cell_setup(python, settings.quotas, env)
             jail.start(
                 settings.cgroup,
@@ -246,11 +247,11 @@ class Sandbox:
                 files=setup.files,
                 env=setup.env,
                 read_only=settings.shared_paths,
-                proxy_port=proxy_port,
+                network=network,
             )
             if self._egress is not None:
                 stack.callback(self._egress.close)
-                self._egress.start(jail.listener.dup())
+                self._egress.start(jail.sockets)
             # Also when the sandbox is dropped, or the application exits, without a close.
             self._release = weakref.finalize(self, _close_in, self._owner, stack.pop_all())
         self._jail = jail

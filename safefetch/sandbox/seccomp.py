@@ -13,7 +13,8 @@ import itertools
 import os
 import socket
 import termios
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from safefetch.errors import needs_extra
 from safefetch.sandbox.descriptors import Descriptors
@@ -68,33 +69,55 @@ _INTERFACE_QUERIES = (0x8910, 0x8912, 0x8913, 0x8915, 0x8933)  # name, list, fla
 Condition = tuple[int, int, int]  # an argument's position, a mask, and the masked value
 
 
-def _rules() -> Iterator[tuple[str, list[Condition]]]:
-    for name in " ".join(_ALLOWED.values()).split():
-        yield name, []
+class Rule(NamedTuple):
+    """A system call that is allowed, or fails with `error`, when all its conditions hold."""
+
+    name: str
+    conditions: Sequence[Condition] = ()
+    error: int | None = None
+
+
+def common_rules() -> Iterator[Rule]:
+    """What cells and commands alike may do."""
+    yield from map(Rule, " ".join(_ALLOWED.values()).split())
+    yield from (Rule(name, error=errno.ENOTSUP) for name in _UNSUPPORTED.split())
     flags_position = 1 if os.uname().machine == "s390x" else 0
-    yield "clone", [(flags_position, _NEW_NAMESPACE_BITS, 0)]
-    yield "prlimit64", [(0, _EVERY_BIT, 0)]  # the caller's own limits, not those of process 1
-    for request in (*(getattr(termios, name) for name in _IOCTLS.split()), *_INTERFACE_QUERIES):
-        yield "ioctl", [(1, _INT_BITS, request)]
+    yield Rule("clone", [(flags_position, _NEW_NAMESPACE_BITS, 0)])
+    yield Rule("prlimit64", [(0, _EVERY_BIT, 0)])  # the caller's own limits, not process 1's
+    named = (getattr(termios, name) for name in _IOCTLS.split())
+    yield from map(ioctl_rule, (*named, *_INTERFACE_QUERIES))
 
     # A network namespace does not confine every family: vsock reaches the hypervisor.
-    for name in ("socket", "socketpair"):
-        yield name, [(0, _INT_BITS, socket.AF_UNIX)]
-    yield "socket", [(0, _INT_BITS, socket.AF_NETLINK), (2, _INT_BITS, socket.NETLINK_ROUTE)]
+    yield Rule("socket", [*socket_of(socket.AF_NETLINK), (2, _INT_BITS, socket.NETLINK_ROUTE)])
     for family, kind, protocol in itertools.product(
         (socket.AF_INET, socket.AF_INET6),
         (socket.SOCK_STREAM, socket.SOCK_DGRAM),
         (0, socket.IPPROTO_TCP, socket.IPPROTO_UDP),
     ):
-        yield (
-            "socket",
-            [(0, _INT_BITS, family), (1, _SOCKET_TYPE_BITS, kind), (2, _INT_BITS, protocol)],
-        )
+        yield Rule("socket", [*socket_of(family, kind), (2, _INT_BITS, protocol)])
+
+
+def unix_socket_rules() -> list[Rule]:
+    return [Rule(name, socket_of(socket.AF_UNIX)) for name in ("socket", "socketpair")]
+
+
+def ioctl_rule(request: int) -> Rule:
+    return Rule("ioctl", [(1, _INT_BITS, request)])
+
+
+def socket_of(family: int, kind: int | None = None) -> list[Condition]:
+    """The conditions on `socket` or `socketpair` for a family, and perhaps one type of it."""
+    return [(0, _INT_BITS, family), *([] if kind is None else [(1, _SOCKET_TYPE_BITS, kind)])]
 
 
 @functools.cache
 def program() -> bytes:
-    """The filter as BPF, for this machine's own architecture alone."""
+    """The filter for cells."""
+    return compiled([*common_rules(), *unix_socket_rules()])
+
+
+def compiled(rules: Iterable[Rule]) -> bytes:
+    """A filter as BPF, for this machine's own architecture alone."""
     try:
         with needs_extra("sandbox"):
             import pyseccomp  # type: ignore[import-untyped]
@@ -106,13 +129,12 @@ def program() -> bytes:
     allowlist = pyseccomp.SyscallFilter(pyseccomp.ERRNO(errno.ENOSYS))
     with contextlib.suppress(OSError):  # a tree, not a list; needs libseccomp 2.5
         allowlist.set_attr(pyseccomp.Attr.CTL_OPTIMIZE, 2)
-    for name, conditions in _rules():
+    for name, conditions, failure in rules:
         number = pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name)
         if number != -1:  # newer than this libseccomp
             tests = [pyseccomp.Arg(at, pyseccomp.MASKED_EQ, *masked) for at, *masked in conditions]
-            allowlist.add_rule(pyseccomp.ALLOW, number, *tests)
-    for name in _UNSUPPORTED.split():
-        allowlist.add_rule(pyseccomp.ERRNO(errno.ENOTSUP), name)
+            action = pyseccomp.ALLOW if failure is None else pyseccomp.ERRNO(failure)
+            allowlist.add_rule(action, number, *tests)
     with Descriptors() as own, open(own.holding(b""), "w+b", buffering=0, closefd=False) as file:
         allowlist.export_bpf(file)
         file.seek(0)

@@ -39,10 +39,15 @@ class Mount(NamedTuple):
     is_program: bool = False
 
 
-def _shared_paths(python: PythonEnvironment) -> Iterator[str]:
+def system_paths() -> Iterator[str]:
+    """The system's programs and libraries, and what they need of /etc."""
     for root in ("/usr", "/usr/local", ""):
         yield from (f"{root}/{name}" for name in _SYSTEM_FOLDERS)
     yield from (f"/etc/{name}" for name in _ETC_ENTRIES)
+
+
+def _shared_paths(python: PythonEnvironment) -> Iterator[str]:
+    yield from system_paths()
     prefixes = set(python.prefixes)
     for prefix in {spell(p) for p in prefixes for spell in (os.path.abspath, os.path.realpath)}:
         yield from (os.path.join(prefix, name) for name in _PREFIX_ENTRIES)

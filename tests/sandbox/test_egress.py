@@ -4,9 +4,9 @@ import time
 import pytest
 
 from safefetch import Decision, Policy, PolicyError
+from safefetch.net import resolver as lookups
 from safefetch.proxy import Limits
 from safefetch.sandbox import Sandbox
-from safefetch.sandbox.egress import MAX_LOOKUPS
 from safefetch.sandbox.traffic import MAX_KEPT, Traffic
 from tests.sandbox.support import eventually, footprint, is_running, output
 from tests.support.origin import authority, redirect, reply
@@ -58,15 +58,68 @@ def test_only_listed_hosts_and_no_internal_one_are_reached(allow, origins, clien
     assert unlisted.connections == internal.connections == 0
 
 
-def test_direct_sockets_and_dns_reach_nothing(allow, origins):
+def test_direct_sockets_and_unlisted_names_reach_nothing(allow, origins):
     listed, internal = origins.start(), origins.internal()
     box = allow(listed.name)
     for origin in (listed, internal):
         code = f"import socket\nsocket.create_connection({(origin.address, origin.port)})"
         assert "ConnectionRefusedError" in box.run(code).stderr
-    assert "gaierror" in box.run(f"socket.getaddrinfo({listed.name!r}, 80)").stderr
+    result = box.run("socket.getaddrinfo('data.site.test', 80)")
+    assert "gaierror" in result.stderr
+    assert [(d.host, d.reason) for d in result.refused] == [("data.site.test", "host_not_allowed")]
     assert listed.connections == internal.connections == 0
     assert origins.lookups == []
+
+
+@both_schemes
+def test_a_client_that_ignores_the_variables_is_judged_all_the_same(allow, origins, tls):
+    listed, internal = origins.start(tls=tls), origins.internal(tls=tls)
+    box = allow(f"{listed.name}:{listed.port}", f"*.site.test:{internal.port}")
+    output(
+        box,
+        "import os\nfor n in [n for n in os.environ if 'PROXY' in n.upper()]: del os.environ[n]",
+    )
+    result = box.run(CLIENTS["urllib"].format(listed.url))
+    assert (result.stdout.strip(), result.allowed[0].host) == ("hello", listed.name)
+    result = box.run(CLIENTS["urllib"].format(internal.url))
+    assert [(d.host, d.reason) for d in result.refused] == [(internal.name, "private_address")]
+    assert (result.ok, internal.connections) == (False, 0)
+
+
+def test_a_listed_name_resolves_however_it_is_asked_for(allow, origins):
+    code = """
+        import socket
+        print(len({
+            socket.getaddrinfo(name, 443, family, flags=socket.AI_ADDRCONFIG)[0][4]
+            for name in ("www.site.test", "WWW.Site.Test.")
+            for family in (socket.AF_UNSPEC, socket.AF_INET)
+        }))
+    """
+    assert output(allow("www.site.test"), code) == "1"
+    assert origins.lookups == []
+
+
+def test_a_listed_ipv6_address_is_reached(start, origins):
+    try:
+        origin = origins.start(address="::1")
+    except OSError:
+        pytest.skip("needs IPv6 on loopback")
+    entry = [f"[::1]:{origin.port}"]
+    box = start(policy=Policy(allow_hosts=entry, allow_private_hosts=entry))
+    assert output(box, CLIENTS["urllib"].format(f"http://{entry[0]}/")) == "hello"
+
+
+@every_client
+def test_a_server_on_the_sandboxs_own_loopback_works(allow, client):
+    box = allow("www.site.test")
+    server = """
+        import http.server, threading
+        server = http.server.HTTPServer(("", 8000), http.server.SimpleHTTPRequestHandler)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+    """
+    output(box, server)
+    result = box.run(client.format("http://localhost:8000/ca.pem"))
+    assert ("CERTIFICATE" in result.stdout, result.allowed, result.refused) == (True, (), ())
 
 
 def test_each_sandbox_has_its_own_policy(allow, origins):
@@ -112,7 +165,8 @@ def test_the_proxys_cpu_time_is_the_cells(allow, origins):
     assert result.cpu_seconds > 0.5
 
 
-def test_abandoned_lookups_take_few_of_the_applications_threads(start, origins):
+def test_abandoned_lookups_count_against_the_sandbox_until_they_end(start, origins, monkeypatch):
+    monkeypatch.setattr(lookups, "MAX_LOOKUPS", lookups.RESERVED_LOOKUPS + 16)
     origin, asked, release = origins.start(), [], threading.Event()
 
     def resolver(host):
@@ -122,20 +176,22 @@ def test_abandoned_lookups_take_few_of_the_applications_threads(start, origins):
         release.wait(30)
         return []
 
-    box = start(policy=origins.policy(allow_hosts=["*"]), resolver=resolver)
-    code = f"""
-        import http.client
-        for n in range({3 * MAX_LOOKUPS}):
-            client = http.client.HTTPConnection('127.0.0.1', 3128)
-            client.request('GET', f'http://silent-{{n}}.example.com:{origin.port}/')
-            client.sock.settimeout(0.01)
-            try: client.getresponse()
-            except TimeoutError: client.close()
+    options = {"policy": origins.policy(allow_hosts=["*"]), "resolver": resolver}
+    box, neighbour = start(**options), start(**options)
+    code = """
+        import socket, time
+        for n in range(48):
+            source = ("127.0.0.1", 0)
+            target = [("127.0.0.1", 3128), (f"www.silent-{n}.test", 80)][n % 2]
+            with socket.create_connection(target, source_address=source) as client:
+                client.sendall(b"CONNECT www.silent-%d.test:443 HTTP/1.1\\r\\n\\r\\n" % n)
+                time.sleep(0.005)
     """
     try:
         output(box, code)
-        eventually(lambda: len(asked) >= MAX_LOOKUPS)
-        assert len(asked) == MAX_LOOKUPS
+        eventually(lambda: len(asked) >= 8)
+        assert output(neighbour, CLIENTS["urllib"].format(origin.url)) == "hello"
+        assert len(asked) == 8  # half of what is not reserved
     finally:
         release.set()
     assert output(box, CLIENTS["urllib"].format(origin.url)) == "hello"

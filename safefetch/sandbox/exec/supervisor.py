@@ -1,0 +1,184 @@
+"""Stands in for a confined command: its signals, its terminal, its network and its quotas."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+from collections.abc import Callable
+from typing import NamedTuple
+
+from safefetch.sandbox.exec import init, unanswered
+from safefetch.sandbox.exec.confinement import Confinement, Job
+from safefetch.sandbox.exec.deferred_egress import DeferredEgress
+from safefetch.sandbox.exec.terminal import Terminal
+
+# A terminal sends these to a whole job. The others are meant for one process.
+_FOR_THE_GROUP = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGWINCH)
+_FOR_THE_COMMAND = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGABRT)
+_QUOTA_POLL_MS = 20
+_TERMINAL_POLL_MS = 200  # nothing tells a running job that it has come to the foreground
+
+
+class Outcome(NamedTuple):
+    """How a command ended: as `subprocess` gives it, and the quota that it met, if any."""
+
+    exit_code: int
+    exceeded: str | None = None
+
+
+class Supervisor:
+    """Runs one job. It takes over this process's signals and standard streams for good.
+
+    Args:
+        job: What to run.
+        egress: What serves its network.
+        on_unanswered: Called with the host and port of a connection that had no listener.
+    """
+
+    def __init__(
+        self, job: Job, egress: DeferredEgress, on_unanswered: Callable[[str, int], object]
+    ) -> None:
+        self._job, self._egress, self._on_unanswered = job, egress, on_unanswered
+        self._confinement = Confinement(job)
+        self._awaits_terminal = False  # the command is stopped until it can have it
+        self._is_foreground = False  # on its own terminal
+        _open_closed_streams()
+        streams = [number for number in range(3) if os.isatty(number)]
+        self.terminal = Terminal(streams) if streams else None
+
+    def run(self) -> Outcome:
+        """Returns once every process has ended, and what they sent has been delivered.
+
+        Raises:
+            SandboxUnavailable: If the command could not be confined, and so was not run.
+        """
+        with contextlib.ExitStack() as stack:
+            signals = _catch_signals()
+            stack.callback(self._egress.close)
+            if self.terminal is not None:
+                stack.callback(self.terminal.give_back)
+            stack.callback(self._confinement.close)
+            self._confinement.start(self.terminal)
+            self._is_foreground = self.terminal is not None and self.terminal.is_taken
+            _release_streams()
+            self._egress.start(self._confinement.sockets)
+            while (outcome := self._take_turn(signals)) is None:
+                pass
+            self._report_unanswered()
+            return outcome
+
+    def _take_turn(self, signals: int) -> Outcome | None:
+        confinement, terminal = self._confinement, self.terminal
+        self._offer_terminal()
+        events = dict.fromkeys((signals, confinement.control.fileno()), select.POLLIN)
+        if confinement.watch is not None:
+            events[confinement.watch.fileno()] = select.POLLIN
+        wait = _TERMINAL_POLL_MS if terminal is not None and not terminal.is_taken else None
+        poller = select.poll()
+        for descriptor, wanted in (events | (terminal.events() if terminal else {})).items():
+            poller.register(descriptor, wanted)
+        ready = dict(poller.poll(_QUOTA_POLL_MS if confinement.cgroup else wait))
+
+        if terminal is not None:
+            terminal.relay(ready)
+        if signals in ready:
+            for number in os.read(signals, 256):
+                self._pass_on(number)
+        if confinement.watch is not None and confinement.watch.fileno() in ready:
+            self._report_unanswered()
+        if confinement.control.fileno() in ready:
+            return self._on_status(confinement.read_status())
+        exceeded = self._exceeded()
+        return None if exceeded is None else Outcome(-signal.SIGKILL, exceeded)
+
+    def _pass_on(self, number: int) -> None:
+        if number == signal.SIGWINCH and self.terminal is not None:
+            self.terminal.copy_size()
+            if self._is_foreground:
+                return
+        target = init.TO_GROUP if number in _FOR_THE_GROUP else init.TO_COMMAND
+        self._confinement.send_signal(target, number)
+        if self._awaits_terminal:  # or it would never get the signal
+            self._confinement.send_signal(init.TO_GROUP, signal.SIGCONT)
+
+    def _offer_terminal(self) -> None:
+        if self.terminal is not None and self.terminal.take() and not self._is_foreground:
+            self._is_foreground, self._awaits_terminal = True, False
+            self._confinement.send_signal(init.TO_FOREGROUND, signal.SIGCONT)
+
+    def _on_status(self, status: int) -> Outcome | None:
+        if status == init.TIME_IS_UP:
+            return Outcome(-signal.SIGKILL, "wall_seconds")
+        if os.WIFSTOPPED(status):
+            self._on_stop(os.WSTOPSIG(status))
+            return None
+        code, cgroup = os.waitstatus_to_exitcode(status), self._confinement.cgroup
+        if code and cgroup is not None and cgroup.refused_forks():
+            return Outcome(code, self._exceeded() or "processes")
+        return Outcome(code, self._exceeded())
+
+    def _on_stop(self, number: int) -> None:
+        """Stop as the command did, so that the caller's shell sees it, and then go on with it."""
+        terminal, cgroup = self.terminal, self._confinement.cgroup
+        if terminal is None and number != signal.SIGTSTP:
+            return  # something inside stopped it, and will start it again
+        if terminal is not None and number in (signal.SIGTTIN, signal.SIGTTOU):
+            terminal.is_wanted = True
+            self._is_foreground, self._awaits_terminal = False, True
+            if terminal.take():
+                return
+        # Ctrl-Z on a raw terminal reached only the command, not the rest of the caller's job.
+        whom = 0 if terminal is not None and terminal.is_taken else os.getpid()
+        if terminal is not None:
+            terminal.give_back()
+        if cgroup is not None:  # nobody counts its CPU time meanwhile
+            cgroup.freeze()
+        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        os.kill(whom, number if self._awaits_terminal else signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, handler)
+        if cgroup is not None:
+            cgroup.thaw()
+        self._offer_terminal()
+        if not self._awaits_terminal:
+            self._confinement.send_signal(init.TO_GROUP, signal.SIGCONT)
+
+    def _exceeded(self) -> str | None:
+        cgroup, quotas = self._confinement.cgroup, self._job.quotas
+        if cgroup is None:
+            return None
+        if "memory_bytes" in quotas and cgroup.memory_kills():
+            return "memory_bytes"
+        used = cgroup.cpu_seconds() + self._egress.cpu_seconds()
+        return "cpu_seconds" if used > quotas.get("cpu_seconds", used) else None
+
+    def _report_unanswered(self) -> None:
+        if (watch := self._confinement.watch) is not None:
+            for host, port in unanswered.read_attempts(watch, self._job.network):
+                self._on_unanswered(host, port)
+
+
+def _catch_signals() -> int:
+    """A descriptor from which the number of each signal that we get can be read."""
+    readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    for number in (*_FOR_THE_GROUP, *_FOR_THE_COMMAND):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    return readable
+
+
+def _open_closed_streams() -> None:
+    """Or one of our own descriptors would be taken for a standard stream."""
+    while (lowest := os.open(os.devnull, os.O_RDWR)) < 3:
+        pass
+    os.close(lowest)
+
+
+def _release_streams() -> None:
+    """So that whoever is at the other end of a pipe can tell when the command closes it."""
+    with open(os.devnull, "r+b", buffering=0) as null:
+        for number in (0, 1):
+            if not os.isatty(number):
+                os.dup2(null.fileno(), number)
