@@ -14,15 +14,14 @@ import tomllib
 from pathlib import Path
 
 import atheris
-import h11
 
 with atheris.instrument_imports(include=["safefetch"]):
-    from safefetch.rules.framing import Framing, TooMuchFraming
-
     from safefetch import Blocked, Policy, PolicyError
     from safefetch.http1.framing import BadMessage
     from safefetch.http1.requests import RequestParser, plain_destination, tunnel_destination
     from safefetch.http1.responses import ResponseParser
+    from safefetch.http1.text import TextDecoder, decode_text
+    from safefetch.http1.writing import RequestWriter
     from safefetch.proxy.config import parse_config
     from safefetch.rules.client_hello import read_hello
     from safefetch.rules.cookies import ChainJar
@@ -30,6 +29,7 @@ with atheris.instrument_imports(include=["safefetch"]):
     from safefetch.rules.patterns import parse_pattern
     from safefetch.rules.url import parse_url
     from safefetch.sandbox import messages
+    from tests.support.parsers import check_agreement
 
 
 def host_pattern(data):
@@ -105,21 +105,37 @@ def sandbox_message(data):
         assert -64 <= messages.parse_reply(data, 1).exit_code <= 255
 
 
-def response_framing(data):
-    """It must agree with h11 on whether anything follows a response."""
-    framing, parser, body_bytes = Framing(), h11.Connection(h11.CLIENT), 0
-    parser.send(h11.Request(method="GET", target="/", headers=[("Host", "a")]))
-    with contextlib.suppress(TooMuchFraming, h11.RemoteProtocolError):
-        for piece in filter(None, halves(data)):
-            framing.feed(piece)
-            parser.receive_data(piece)
-            while (event := parser.next_event()) is not h11.NEED_DATA:
-                body_bytes += len(event.data) if isinstance(event, h11.Data) else 0
-                if isinstance(event, h11.EndOfMessage):
-                    assert framing.is_exactly_one_response(body_bytes) != bool(
-                        parser.trailing_data[0]
-                    )
-                    return
+def response_beside_h11(data):
+    first, rest = halves(data)
+    check_agreement(first + rest, [len(first)], b"GET")
+
+
+def request_head(data):
+    """Whatever is written reads back as the same headers, and as one request."""
+    method, target, *fields = [*data.split(b"|"), b""]
+    headers = [(b"Host", b"a"), *zip(fields[::2], fields[1::2], strict=False)]
+    with contextlib.suppress(BadMessage):
+        lines = RequestWriter(method, target, headers).head.splitlines()
+        assert lines[0].split(b" ") == [method, target, b"HTTP/1.1"]
+        assert [tuple(line.split(b": ", 1)) for line in lines[1:-1]] == headers
+
+
+def body_text(data):
+    for content_type in ("text/html", "text/xml", "text/plain; charset=gbk"):
+        decoder, (first, rest) = TextDecoder(content_type), halves(data)
+        in_pieces = decoder.decode(first) + decoder.decode(rest, final=True)
+        assert in_pieces == decode_text(content_type, first + rest)[1]
+
+
+def url(data):
+    """The quick path, which capitals turn off, must read a URL as ada does."""
+    outcomes = set()
+    for scheme in ("http", "HTTP"):
+        try:
+            outcomes.add(parse_url(f"{scheme}://{data.decode(errors='replace')}"))
+        except Blocked as refusal:
+            outcomes.add(str(refusal))
+    assert len(outcomes) == 1
 
 
 def set_cookie(data):
@@ -158,7 +174,10 @@ SEEDS = {
     proxy_response: RESPONSES,
     server_name: [client_hello()],
     sandbox_message: [b"\0\0\0\1\0\0\0", b"x\nOSError: [Errno 24]\n"],
-    response_framing: RESPONSES,
+    response_beside_h11: RESPONSES,
+    request_head: [b"POST|/a?b|Content-Length|1|X-A|b c"],
+    body_text: [b"\5<?xml encoding='euc-jp'?>\xa4\xa2", b"\3<meta charset=big5>\xa4\x40"],
+    url: [b"a.test:81/b/./%2e%2E/c?d=/../e", b"0x7f.1/"],
     set_cookie: [b"a=1; Domain=.a.test; Path=/x; Secure; Expires=Thu, 01-Jan-2970 00:00:01 +0100"],
 }
 
