@@ -5,18 +5,20 @@ from __future__ import annotations
 import httpx
 
 from safefetch.adapters.httpx_clients import BoundedCookies, GuardedClient
-from safefetch.adapters.httpx_transports import (
-    AsyncTransport,
-    Family,
-    SyncTransport,
-    TransportResponse,
-)
+from safefetch.adapters.httpx_response import CheckedHeaders, TransportResponse
+from safefetch.adapters.httpx_transports import AsyncTransport, Family, SyncTransport
 from safefetch.client.patches import HTTPX
 from safefetch.fetch.response import AsyncBody, SyncBody
 
 
+class Headers(CheckedHeaders, httpx.Headers):
+    """A response's headers."""
+
+
 class Response(TransportResponse, httpx.Response):
-    pass
+    """What the transports return."""
+
+    _headers_class, _request_error = Headers, httpx.RequestError
 
 
 _FAMILY = Family(HTTPX, Response, SyncBody, AsyncBody, lambda error: error)

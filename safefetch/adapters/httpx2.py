@@ -8,12 +8,8 @@ import httpx
 
 from safefetch import errors
 from safefetch.adapters.httpx_clients import BoundedCookies, GuardedClient
-from safefetch.adapters.httpx_transports import (
-    AsyncTransport,
-    Family,
-    SyncTransport,
-    TransportResponse,
-)
+from safefetch.adapters.httpx_response import CheckedHeaders, TransportResponse
+from safefetch.adapters.httpx_transports import AsyncTransport, Family, SyncTransport
 from safefetch.client.patches import Patches
 from safefetch.fetch.response import AsyncBody, SyncBody
 
@@ -46,11 +42,18 @@ def _translated(error: httpx.RequestError) -> Exception:
     if type(error) in _REFUSALS:
         return _REFUSALS[type(error)](*error.__reduce__()[1])
     kind: type[Exception] = getattr(httpx2, type(error).__name__, httpx2.TransportError)
-    return errors.failure(kind, str(error), permanent=getattr(error, "permanent", False))
+    permanent = getattr(error, "permanent", False)
+    return errors.failure(kind, str(error), phase=errors.phase_of(error), permanent=permanent)
+
+
+class Headers(CheckedHeaders, httpx2.Headers):
+    """A response's headers."""
 
 
 class Response(TransportResponse, httpx2.Response):  # type: ignore[misc]
-    _decoding_error = httpx2.DecodingError
+    """What the transports return."""
+
+    _headers_class, _request_error = Headers, httpx2.RequestError
 
 
 class _SyncBody(SyncBody, httpx2.SyncByteStream):

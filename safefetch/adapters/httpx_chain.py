@@ -15,13 +15,14 @@ a copy drops what we wrote on the request. So there are three sources, in order 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple
 
 from safefetch.adapters.redirects import ChainRules, Link, callers_named, uncacheable
 from safefetch.adapters.urls import split_url
+from safefetch.client.exchange import Exchange
 from safefetch.errors import Blocked
 from safefetch.rules.budget import Caps
 from safefetch.rules.chain import Hop, Request, is_redirect
@@ -72,7 +73,8 @@ class HttpxChains:
         pending = None if is_the_clients else self._take_pending(request.url)
         if owner is None or pending is not None:
             owner = given
-        caps = self._caps_for(given)
+        extensions = given.extensions if owner is given else owner.extensions | given.extensions
+        caps = self._caps_for(extensions)
         link = owner.extensions.get(CHAIN_KEY)
         previous = None
         if link or history:
@@ -91,9 +93,11 @@ class HttpxChains:
             owner.extensions[CHAIN_KEY] = Link(owner, previous)
         return Step(hop, previous, owner, pending)
 
-    def answered(self, step: Step, given: Any, status: int, headers: RawHeaders) -> RawHeaders:
+    def answered(self, step: Step, given: Any, exchange: Exchange) -> RawHeaders:
         """Note the response to a step, and return the headers to hand on."""
-        self._rules.note_cookies(step.hop, headers)
+        status, headers = exchange.status, exchange.headers
+        if b"\nset-cookie:" in exchange.head.lower_lines:
+            self._rules.note_cookies(step.hop, headers)
         if status >= 400:
             self.failed(step)
         if not is_redirect(status, headers):
@@ -114,10 +118,10 @@ class HttpxChains:
         """A wrapper may send a hop that failed again, and it must be recognised again."""
         self._put_back(step.pending)
 
-    def _caps_for(self, request: Any) -> Caps:
-        timeouts = request.extensions.get("timeout")
+    def _caps_for(self, extensions: Mapping[str, Any]) -> Caps:
+        timeouts = extensions.get("timeout")
         longest = max(filter(None, timeouts.values()), default=None) if timeouts else None
-        return self._rules.caps_for(longest, request.extensions)
+        return self._rules.caps_for(longest, extensions)
 
     def _take_pending(self, url: Url) -> _Pending | None:
         page, now = _page(url), monotonic()

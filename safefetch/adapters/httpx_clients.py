@@ -65,8 +65,7 @@ class BoundedCookies:
         self._limits = JarLimits()
 
     def extract_cookies(self, response: Any) -> None:
-        if "set-cookie" in response.headers:
-            lines = response.headers.get_list("set-cookie")
+        if lines := response.headers.get_list("set-cookie"):
             self._limits.store(self.jar, *_cookie_scope(response.request.url), lines)
 
 

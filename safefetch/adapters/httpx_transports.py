@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self, Unpack
+from typing import Any, ClassVar, NamedTuple, Unpack
 
 import httpx
 
-from safefetch.adapters.guard import Guard, TransportOptions, explaining
+from safefetch.adapters.guard import Guard, TransportOptions
 from safefetch.adapters.httpx_chain import HttpxChains, Step, read_url
+from safefetch.adapters.httpx_response import TransportResponse
 from safefetch.client.exchange import Exchange
 from safefetch.client.patches import Patches
 from safefetch.errors import Reason
-from safefetch.fetch.charsets import WebCharsets
 from safefetch.net.runtimes import BLOCKING, Runtime, current_async_runtime, run_blocking
 from safefetch.rules.chain import Request
 from safefetch.settings import documented
@@ -22,20 +22,10 @@ class Family(NamedTuple):
     """httpx's classes or httpx2's, which do not mix."""
 
     patches: Patches
-    response: Callable[..., Any]
+    response: type[TransportResponse]
     sync_body: Callable[[Exchange], Any]
     async_body: Callable[[Exchange], Any]
     translated: Callable[[httpx.RequestError], Exception]
-
-
-class TransportResponse(WebCharsets):
-    """Mixed into each family's `Response`."""
-
-    def raise_for_status(self) -> Self:
-        """As in httpx, and a 401 or 403 names the credentials that were held back."""
-        with explaining(self.status_code, self.extensions.get("stripped_headers", ())):
-            super().raise_for_status()
-        return self
 
 
 class Transport:
@@ -69,12 +59,8 @@ class Transport:
                 raise
             self._guard.report(error)
             raise family.translated(error) from error.__cause__
-        return family.response(
-            exchange.status,
-            headers=self._chains.answered(step, request, exchange.status, exchange.headers),
-            stream=(family.async_body if runtime.is_async else family.sync_body)(exchange),
-            extensions=exchange.extensions,
-        )
+        body = (family.async_body if runtime.is_async else family.sync_body)(exchange)
+        return family.response.of(exchange, self._chains.answered(step, request, exchange), body)
 
     def _read(self, request: Any) -> Request:
         url = read_url(request.url)

@@ -33,6 +33,7 @@ with errors.needs_extra("requests"):
     import requests
     from requests.adapters import BaseAdapter, HTTPAdapter
     from requests.cookies import RequestsCookieJar
+    from requests.sessions import merge_setting
     from requests.utils import prepend_scheme_if_needed, select_proxy
     from urllib3 import Retry
 
@@ -180,11 +181,11 @@ class Session(requests.Session):
 
     def prepare_request(self, request: requests.Request) -> requests.PreparedRequest:
         """Prepare a request as requests does, from any URL that `check_url` would pass."""
-        request = copy.copy(request)
         given = request.url
-        request.url = url = as_browsers_read(
-            given.decode() if isinstance(given, bytes) else str(given)
-        )
+        url = as_browsers_read(given.decode() if isinstance(given, bytes) else str(given))
+        if url != given:
+            request = copy.copy(request)
+            request.url = url
         try:
             return requests.Session.prepare_request(self._with_cookies_for(url), request)
         except requests.exceptions.InvalidHeader:
@@ -199,10 +200,15 @@ class Session(requests.Session):
         self, url: str, proxies: Any, stream: bool | None, verify: Any, cert: Any
     ) -> dict[str, Any]:
         """The settings of one call. Of the environment, only the CA bundle variables count."""
-        merged = super().merge_environment_settings(url, proxies, stream, verify, cert)
-        if merged["verify"] is True:
-            merged["verify"] = _ca_variable() or True
-        return merged
+        # requests' own merge spends a tenth of a small fetch on finding that there are no proxies.
+        proxies = merge_setting(proxies, self.proxies) if proxies or self.proxies else {}
+        verify = self.verify if verify is None else verify
+        return {
+            "proxies": proxies,
+            "stream": self.stream if stream is None else stream,
+            "verify": (_ca_variable() or True) if verify is True else verify,
+            "cert": self.cert if cert is None else cert,
+        }
 
     def send(self, request: requests.PreparedRequest, **kwargs: Any) -> requests.Response:
         """Send a prepared request, as requests does."""

@@ -29,10 +29,13 @@ with errors.needs_extra("requests"):
 class RawResponse(urllib3.HTTPResponse):
     """`response.raw`. The body is already decoded, whatever `decode_content` says."""
 
+    is_wanted_whole = False
+
     def __init__(self, exchange: Exchange, headers: RawHeaders, url: str) -> None:
+        self.fields = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers]
         table = urllib3.HTTPHeaderDict()
-        for name, value in headers:
-            table.add(name.decode("latin-1"), value.decode("latin-1"))
+        for name, value in self.fields:
+            table.add(name, value)
         version = exchange.extensions.get("http_version", b"HTTP/1.1").decode("latin-1")
         super().__init__(
             headers=table,
@@ -46,7 +49,6 @@ class RawResponse(urllib3.HTTPResponse):
         )
         self.version_string = version
         self.extensions = exchange.extensions
-        self.hop = exchange.hop
         self._exchange: Exchange | None = exchange
         self._piece, self._offset, self._given = b"", 0, 0
         self._refusal: tuple[type[Exception], tuple[Any, ...]] | None = None
@@ -77,17 +79,18 @@ class RawResponse(urllib3.HTTPResponse):
         wanted = inf if amt is None or amt < 0 else amt
         if not data or len(data) == wanted:
             return data
-        whole = BytesIO()
-        while data:
-            wanted -= whole.write(data)
-            data = self.read1(None if wanted == inf else int(wanted))
-        return whole.getvalue()
+        with BytesIO() as whole:  # closed, so that a kept error holds no body
+            while data:
+                wanted -= whole.write(data)
+                data = self.read1(None if wanted == inf else int(wanted))
+            return whole.getvalue()
 
     def stream(
         self, amt: int | None = 2**16, decode_content: bool | None = None
     ) -> Generator[bytes]:
         """As in urllib3, a body that is sent in chunks is handed on as they come."""
-        read = self.read1 if self.chunked else self.read
+        read = self.read1 if self.chunked or self.is_wanted_whole else self.read
+        amt = None if self.is_wanted_whole else amt
         while data := read(amt):
             yield data
 
@@ -152,7 +155,9 @@ class Response(requests.Response):
     def __init__(self, request: requests.PreparedRequest, raw: RawResponse) -> None:
         super().__init__()
         self.status_code, self.reason = raw.status, raw.reason or ""
-        self.headers = CaseInsensitiveDict(raw.headers.itermerged())
+        has_repeats = len(raw.headers) < len(raw.fields)
+        for name, value in raw.headers.itermerged() if has_repeats else raw.fields:
+            self.headers[name] = value
         self.encoding = _web_encoding(self.headers)
         self.raw, self.request, self.url = raw, request, request.url or ""
         self.address = raw.extensions["address"]
@@ -164,6 +169,13 @@ class Response(requests.Response):
         def iter_content(self, chunk_size=1, decode_unicode=False):
             """As in requests."""
             return _with_causes(super().iter_content(chunk_size, decode_unicode))
+
+    @property
+    def content(self) -> bytes:
+        """The body. requests would copy it 10 kB at a time."""
+        if isinstance(self.raw, RawResponse):
+            self.raw.is_wanted_whole = True
+        return super().content
 
     def raise_for_status(self) -> None:
         """As in requests, and a 401 or 403 names the credentials that were held back."""

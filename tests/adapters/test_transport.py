@@ -1,10 +1,13 @@
+import inspect
 import pickle
+import re
 import socket
 import subprocess
 import sys
 import threading
 import time
 from http.cookiejar import CookieJar
+from pathlib import Path
 
 import httpx
 import httpx2
@@ -13,6 +16,7 @@ from httpx_retries import Retry, RetryTransport
 
 import safefetch
 import safefetch.httpx2
+import safefetch.requests
 from safefetch import Client, SafeTransport
 from tests.support.origin import BODY, CHUNKED, chunk, head, redirect, reply
 from tests.support.refusals import refused
@@ -261,3 +265,39 @@ def test_a_clients_jar_behaves_as_httpxs(origins, www):
         {"a=1", "b=2"},
         {"c=3"},
     ]
+
+
+@pytest.mark.parametrize("kind", [Client, safefetch.httpx2.Client, safefetch.requests.Session])
+def test_our_clients_fetch_a_url_as_check_url_reads_it(origins, kind):
+    www, emoji = origins.start(), origins.start("xn--ls8h")
+    host = f"{www.name}:{www.port}"
+    targets = {
+        f" HTTP://{host.upper()}/a\n": "/a",
+        f"http:{host}\\a\\b": "/a/b",
+        f"http://{host}\\@internal.site.test/": "/@internal.site.test/",
+        f"ht\ttp://0x7f.1:{www.port}/a": "/a",
+        f"http://{host}/signed?a='b'": "/signed?a='b'",
+        f"http://127.0.0.1:{www.port}/signed?a='b'": "/signed?a='b'",
+    }
+    with kind(**origins.settings()) as client:
+        for url in [*targets, emoji.url.replace("xn--ls8h", "💩")]:
+            safefetch.check_url(url, policy=origins.policy(), resolver=origins.resolve)
+            assert client.get(url).content == BODY
+    assert [seen.target for seen in www.requests] == list(targets.values())
+
+
+def test_a_misspelt_keyword_fails_mypy_and_help_lists_the_right_ones(tmp_path):
+    pytest.importorskip("mypy")
+    kinds = ["Client", "AsyncClient", "SafeTransport", "AsyncSafeTransport"]
+    kinds += [f"httpx2.{kind}" for kind in kinds] + ["requests.Session", "requests.SafeAdapter"]
+    lines = [f"safefetch.{kind}({name}=None)" for name in ("polcy", "policy") for kind in kinds]
+    lines.append("text: int = safefetch.Client(timeout=1).build_request('GET', '/').method")
+    program = "\n".join(["import safefetch.httpx2, safefetch.requests", *lines])
+    command = [sys.executable, "-m", "mypy", "--config-file=", "--follow-imports=silent", "-c"]
+    root = Path(safefetch.__file__).parent.parent
+    options = {"cwd": root, "capture_output": True, "text": True}
+    output = subprocess.run([*command, program, f"--cache-dir={tmp_path}"], **options).stdout
+    wrong = [int(number) for number in re.findall(r"<string>:(\d+): error", output)]
+    assert wrong == [*range(2, 2 + len(kinds)), len(lines) + 1]
+    for kind in (Client, SafeTransport, safefetch.requests.Session):
+        assert inspect.signature(kind).parameters["send_credentials"].default is True
