@@ -9,7 +9,7 @@ from functools import lru_cache
 _HTML_TYPES = ("text/html", "application/xhtml+xml")
 _XML_DECLARATION = re.compile(rb"<\?xml[ -=?-~\s]{0,200}+>")
 _UNFINISHED_DECLARATION = re.compile(rb"<\?xml[ -=?-~\s]{0,200}+\Z")
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"<\0?\0x\0", b"\0<\0?\0x")
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"<\0?\0", b"\0<\0?")
 # No character of several bytes, in any web encoding but UTF-16 and ISO-2022-JP, has one below "0".
 _WHOLE_CHARACTERS = re.compile(rb"(?s).*[\0-/]")
 _SAME_IN_ALL_ENCODINGS = re.compile(rb"[\1-\x1a\x1c-\x7f]*+")
