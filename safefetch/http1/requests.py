@@ -18,6 +18,7 @@ from safefetch.rules.url import Url, parse_url
 _MAX_LINES = 1000
 _MAX_AUTHORITY_BYTES = 300
 _MAX_TOKEN_BYTES = 128
+_MAX_COMMON_BYTES = 1024
 _LISTS = {b"connection", b"proxy-connection", b"upgrade"}
 _SINGLE = {b"host", b"content-length", b"transfer-encoding", b"proxy-authorization"}
 _SINGLE.add(_STATUS_TOKEN := TOKEN_HEADER.lower())
@@ -78,7 +79,8 @@ class RequestParser(MessageParser):
         method, target, rest = parts.groups()
         fields = self._fields
         if fields is None or fields.source != rest:
-            fields = self._fields = _read_fields(rest)
+            is_common = method == b"CONNECT" and end < _MAX_COMMON_BYTES
+            fields = self._fields = (_read_common_fields if is_common else _read_fields)(rest)
         self.buffer, self._searched = data[end + 4 :], 0
         if fields.length != 0:
             if method == b"CONNECT":
@@ -118,6 +120,10 @@ def _read_fields(source: bytes) -> RequestFields:
     return RequestFields(
         source, is_http11, keeps_alive, wants_websocket, kept, length, host, credentials, token
     )
+
+
+# A client sends the same CONNECT on one connection after another.
+_read_common_fields = lru_cache(maxsize=1024)(_read_fields)
 
 
 def _sort_lines(lines: list[bytes]) -> tuple[bytes, dict[bytes, bytes]]:

@@ -81,6 +81,11 @@ class Access:
         """Whether callers with no name are turned away."""
         return self.named_only or bool(self.clients)
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether there may be several clients, so that none may have every connection."""
+        return len(self.clients) > 1 or (self.open_relay and not self.clients)
+
     def replacing(self, old: Access) -> Access:
         """What a reload from `old` puts in force: never less authentication, nor a way round.
 

@@ -36,23 +36,21 @@ def reset_on_close(sock: socket.socket) -> None:
 class Channel:
     """Wakes `task` whenever one of its public attributes may have changed."""
 
-    address: str | None = None  # of a server, unless an upstream proxy resolves
-    received = backlog = b""
-    has_ended = False  # nothing more will be read
-    is_broken = False  # by a reset, so the end is not a clean one and writes are discarded
-    is_mid_stream = False  # what it was sent has no framing, so only a reset can show a cut
-    reads_little = False  # in each turn, so that costly input delays nobody else
-    splice: Callable[[], bool] | None = None  # in place of reads, until it moves nothing
-    watching = 0
-    _is_done_writing = False
-
     def __init__(
         self, sock: socket.socket, poller: Poller, task: SocketTask, count: Callable[[int], None]
     ) -> None:
         """`count` is told the size of each read, 0 for the end. If it raises, the task stops."""
-        self.socket, self.descriptor = sock, sock.fileno()
+        self.socket, self.descriptor, self.watching = sock, sock.fileno(), 0
+        self.address: str | None = None  # of a server, unless an upstream proxy resolves
+        self.received = self.backlog = b""
+        self.has_ended = False  # nothing more will be read
+        self.is_broken = False  # by a reset, so the end is not clean and writes are discarded
+        self.is_mid_stream = False  # what it was sent has no framing: only a reset shows a cut
+        self.reads_little = False  # in each turn, so that costly input delays nobody else
+        self.splice: Callable[[], bool] | None = None  # in place of reads, until it moves nothing
         self.count, self.last_active = count, monotonic()
-        self._poller, self._task = poller, task
+        self._poller, self._task, self._is_done_writing = poller, task, False
+        self._receive: Callable[[int], bytes] = sock.recv
         poller.watch(self, READ)
 
     def take(self) -> bytes:
@@ -73,10 +71,13 @@ class Channel:
 
     def write_end(self) -> None:
         """End the stream cleanly, once the backlog has gone."""
+        is_due = not (self._is_done_writing or self.backlog)
         self._is_done_writing, self.is_mid_stream = True, False
-        if not self.backlog:
-            with suppress(OSError):
+        if is_due:
+            try:  # noqa: SIM105 (suppress costs as much as the call)
                 self.socket.shutdown(socket.SHUT_WR)
+            except OSError:
+                pass
 
     def has_unsent(self) -> bool:
         """Whether a reset now would lose bytes that were written."""
@@ -87,11 +88,13 @@ class Channel:
 
     def close(self) -> None:
         """With a reset, if what the peer has had is not the whole."""
-        self._poller.watch(self, 0)
+        if self.watching:
+            self._poller.watch(self, 0)
         if self.backlog or self.is_mid_stream:
             reset_on_close(self.socket)
         self.socket.close()
         self.has_ended, self.splice = True, None
+        del self.count  # a cycle, which would be left to the collector
 
     def on_ready(self, events: int) -> None:
         self.last_active = monotonic()
@@ -123,9 +126,6 @@ class Channel:
         self.count(len(data))
         self.received += data
 
-    def _receive(self, size: int) -> bytes:
-        return self.socket.recv(size)
-
     def _flush(self) -> None:
         try:
             self.backlog = self.backlog[self.socket.send(self.backlog) :]
@@ -136,20 +136,22 @@ class Channel:
         if not self.backlog:
             self._poller.watch(self, self.watching & READ)
             if self._is_done_writing:
+                self._is_done_writing = False
                 self.write_end()
 
 
-class _TlsChannel(Channel):
+class TlsChannel(Channel):
     """To an https upstream proxy."""
 
-    tls: TlsStream
+    def secure(self, tls: TlsStream) -> None:
+        self._tls, self._receive = tls, self._decrypt
 
     def write(self, data: bytes) -> None:
-        super().write(self.tls.encrypt(data))
+        super().write(self._tls.encrypt(data))
 
-    def _receive(self, size: int) -> bytes:
-        data = self.tls.decrypt(self.socket.recv(size))
-        if self.tls.has_ended:  # perhaps by close_notify, behind data: make the next read say so
+    def _decrypt(self, size: int) -> bytes:
+        data = self._tls.decrypt(self.socket.recv(size))
+        if self._tls.has_ended:  # perhaps by close_notify, behind data: make the next read say so
             with suppress(OSError):
                 self.socket.shutdown(socket.SHUT_RD)
         elif not data:
@@ -162,8 +164,8 @@ def channel_to(
 ) -> Channel:
     """Take over a stream that `dial` opened."""
     if isinstance(stream, TlsStream):
-        channel: Channel = (secured := _TlsChannel(stream.socket, poller, task, count))
-        secured.tls = stream
+        channel: Channel = (secured := TlsChannel(stream.socket, poller, task, count))
+        secured.secure(stream)
     else:
         channel = Channel(stream.socket, poller, task, count)
     channel.address, channel.received = stream.address, stream.early_data

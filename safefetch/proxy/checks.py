@@ -52,7 +52,7 @@ class ClientChecks(Route):
 
     def __init__(self, access: Access, client: Client | None, resolver: Resolver | None) -> None:
         self.name = client.name if client else None
-        self.owner = self.name or ""  # whom its connections and lookups count against
+        self.owner = self.name or ""  # whom its connections count against
         enforced = self.stated_policy = (client or access).policy
         if (client or access).report_only and enforced.allow_hosts is not None:
             enforced = replace(enforced, allow_hosts=[*enforced.allow_hosts, "*"])
@@ -116,8 +116,9 @@ class Authenticator:
 
     def __init__(self, access: Access, resolver: Resolver | None, proxy_token: object) -> None:
         """`proxy_token` outlasts a reload, so that lookups under way go on counting."""
-        self.is_shared = len(access.clients) > 1 or (access.open_relay and not access.clients)
         self._proxy_token = proxy_token
+        # A program on this machine can take any loopback address as its source.
+        self._believes_peers = access.open_relay
         self._unnamed = None if access.needs_credentials else ClientChecks(access, None, resolver)
         self._of_peer = lru_cache(DNS_CACHE_NAMES)(self._owned_by)
         self._named: dict[bytes, tuple[bytes, ClientChecks]] = {}
@@ -140,7 +141,8 @@ class Authenticator:
 
     def _owned_by(self, checks: ClientChecks, owner: str) -> ClientChecks:
         checks = copy(checks)
-        checks.owner, checks.asker = owner, (self._proxy_token, owner)
+        checks.owner = owner
+        checks.asker = (self._proxy_token, owner if self._believes_peers else checks.name)
         return checks
 
 

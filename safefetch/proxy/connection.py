@@ -9,7 +9,6 @@ shutdown) is an exception in that coroutine, and `_fail` reports it.
 from __future__ import annotations
 
 import socket
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
 from time import monotonic
@@ -62,23 +61,20 @@ class _Reloaded(Exception):
 
 
 class Connection:
-    _request: RequestHead | None = None  # the one in progress, as are the next five
-    _url: Url | None = None  # where it goes
-    _checks: ClientChecks | None = None
-    _server: Channel | None = None
-    _exchange: PlainExchange | None = None
-    _tunnel: Tunnel | None = None
-    _connect: RequestHead | None = None  # the CONNECT, once its tunnel is open
-    _site: Url | None = None  # what a plain request inside that tunnel asks for
-    _is_dialling = _is_closing = False
-    _bytes = 0
-
     def __init__(
         self, sock: socket.socket, peer: str, shared: Shared, poller: Poller, first: bytes = b""
     ) -> None:
         """`first` is a CONNECT request that stands for the known destination of `sock`."""
         self._peer, self._shared, self._poller = peer, shared, poller
-        self._is_transparent = bool(first)
+        self._is_transparent, self._is_dialling, self._bytes = bool(first), False, 0
+        self._checks: ClientChecks | None = None  # of the latest request's client
+        self._connect: RequestHead | None = None  # the CONNECT, once its tunnel is open
+        self._request: RequestHead | None = None  # the one in progress, as are the next five
+        self._url: Url | None = None  # where it goes
+        self._site: Url | None = None  # what it asks that server for, if it is inside a tunnel
+        self._server: Channel | None = None
+        self._exchange: PlainExchange | None = None
+        self._tunnel: Tunnel | None = None
         self._requests = RequestParser(shared.limits.max_header_bytes)
         self._requests.buffer = first
         self._idle_servers: dict[Url, Channel] = {}
@@ -90,7 +86,7 @@ class Connection:
         shared = self._shared
         try:
             try:
-                shared.slots.admit(self, shared.limits)
+                shared.slots.admit(self)
                 await self._serve_requests()
             except Stop as stop:
                 if stop.error is None:
@@ -99,10 +95,12 @@ class Connection:
             except Exception as error:
                 self._fail(error)
             finally:
-                self._is_closing = True
+                self._requests.buffer = b""
                 self._end_request()
-                self._close_idle_servers()
-            await self._linger()
+                if self._idle_servers:
+                    self._close_idle_servers()
+            if self.client.backlog or not self.client.has_ended:
+                await self._linger()
         except Stop:
             pass
         finally:
@@ -135,6 +133,8 @@ class Connection:
                 raise Stop
             if deadline != inf and monotonic() >= deadline:
                 raise _slow_request() if parser.buffer else Stop
+            if self._checks is None:
+                self._shared.slots.set_spare(self, True)
             await next_event(deadline)
         return request
 
@@ -157,27 +157,32 @@ class Connection:
         if checks is None:
             raise _needs_credentials(self._credentials())
         if checks is not previous:
+            shared.slots.assign(self, checks.owner)
+        if self._idle_servers and (checks is not previous or request.method == b"CONNECT"):
             self._close_idle_servers()
-            is_shared = shared.authenticator.is_shared
-            shared.slots.assign(self, checks.owner, shared.limits, is_shared)
         waived = checks.admit(url)
         if self._site is not None:
             waived = checks.apply(check_site, url, self._site.name)
-        self._spend(0)
+        self._check_bytes()
         return url, path, waived
 
     async def _dial(self, url: Url, may_forward: bool) -> Channel:
         """A new connection for the request. A reload meanwhile starts it afresh."""
         until = monotonic() + self._shared.limits.connect_seconds
-        self._is_dialling = True
+        slots, self._is_dialling = self._shared.slots, True
         while True:
             assert self._checks is not None
+            owner = self._checks.owner
+            took_slot = slots.begin_dial(self, owner)
             try:
                 stream = await self._checks.dial(url, until, whole=may_forward)
                 break
             except Stop as stop:
                 if not isinstance(stop.error, _Reloaded):
                     raise
+            finally:
+                if took_slot:
+                    slots.end_dial(owner)
         server = self._server = channel_to(stream, self._poller, self._task, self._count_download)
         self._is_dialling = False
         if server.received:
@@ -188,7 +193,6 @@ class Connection:
         """Whether the connection is finished. If not, plain requests follow inside the tunnel."""
         if self._connect is not None:
             raise BadMessage("it asks for a tunnel inside a tunnel")
-        self._close_idle_servers()
         client, server = self.client, await self._dial(url, may_forward=False)
         self._allow(waived)
         if not self._is_transparent:
@@ -196,7 +200,7 @@ class Connection:
         client.received, self._requests.buffer = self._requests.buffer + client.received, b""
         assert self._checks is not None
         self._connect, self._tunnel = request, Tunnel(client, server, url, self._checks)
-        report: Callable[[Blocked], None] = self._allow if waived is None else lambda _: None
+        report = self._allow if waived is None else None  # once is enough
         if await self._tunnel.judge_opening(self._shared.limits.header_seconds, report):
             await self._tunnel.copy(self._shared.splicer)
             return True
@@ -259,12 +263,12 @@ class Connection:
     async def _linger(self) -> None:
         """Wait for the client to close. Closing with input unread would lose our last words."""
         client, slots, deadline = self.client, self._shared.slots, inf
-        if not client.has_ended or client.backlog:
-            client.write_end()
+        client.write_end()
         while self in slots.clients and (client.backlog or not client.has_ended):
             if deadline == inf and not client.backlog:
                 deadline = monotonic() + LINGER_SECONDS
-                slots.move(self, None)
+                slots.assign(self, None)
+                slots.set_spare(self, True)
             if monotonic() >= deadline:
                 return
             client.take()
@@ -322,7 +326,8 @@ class Connection:
             if silence >= QUIET_SECONDS:
                 self._shared.slots.set_spare(self, True)
         if lifetime is not None and now - self._started >= lifetime:
-            self._task.stop(self._over(Reason.DEADLINE, f"max_connection_seconds={lifetime:g}"))
+            cap = f"max_connection_seconds={lifetime:g}"
+            self._task.stop(self._over(Reason.DEADLINE, cap) if self._url else None)
         elif silence >= patience:
             self._task.stop(self._timeout())
         elif now >= self._task.wake_at:
@@ -332,39 +337,40 @@ class Connection:
 
     def _count_upload(self, size: int) -> None:
         self._shared.bytes_up += size
+        self._bytes += size
+        if self._url is None:  # held against the caps once a head says where it is for
+            return
         if size:
-            self._spend(size)
-        elif self._url is not None and self.client.is_broken and self._tunnel is None:
+            self._check_bytes()
+        elif self.client.is_broken and self._tunnel is None:
             raise Stop
-        elif self._url is not None and not self.client.backlog:
+        elif not self.client.backlog:
             # A half-close and a client that has gone look alike until something is sent to it.
             self._shared.slots.set_spare(self, True)
 
     def _count_download(self, size: int) -> None:
         self._shared.bytes_down += size
-        if self.client.has_ended:
-            self._shared.slots.set_spare(self, False)
-        self._spend(size)
-
-    def _spend(self, size: int) -> None:
         self._bytes += size
-        shared, error = self._shared, None
+        if size and self._url is not None:
+            if self.client.has_ended:
+                self._shared.slots.set_spare(self, False)
+            self._check_bytes()
+
+    def _check_bytes(self) -> None:
+        shared = self._shared
         each, total = shared.limits.max_connection_bytes, shared.limits.max_total_bytes
         if each is not None and self._bytes > each:
-            error = self._over(Reason.TOO_MANY_BYTES, f"max_connection_bytes={each}")
-        elif total is not None and shared.bytes_up + shared.bytes_down > total:
-            error = self._over(Reason.TOO_MANY_BYTES, f"max_total_bytes={total}")
-        if error is not None:
-            raise error
+            raise self._over(Reason.TOO_MANY_BYTES, f"max_connection_bytes={each}")
+        if total is not None and shared.bytes_up + shared.bytes_down > total:
+            raise self._over(Reason.TOO_MANY_BYTES, f"max_total_bytes={total}")
 
-    def _over(self, reason: Reason, cap: str) -> Blocked | None:
-        """The refusal for passing a cap. There is none until a request says where it is for."""
-        why = f"it passed the proxy's {cap}."
-        return self._url and self._url.refusal(reason, why, kind=BudgetExceeded)
+    def _over(self, reason: Reason, cap: str) -> Blocked:
+        assert self._url is not None
+        return self._url.refusal(reason, f"it passed the proxy's {cap}.", kind=BudgetExceeded)
 
     def _timeout(self) -> ErrorReply | None:
         """The reply to a silence, if one is owed and can be sent."""
-        if self._tunnel or self.client.backlog or self._is_closing:
+        if self._tunnel or self.client.backlog:
             return None
         if self._url is None:
             return _slow_request() if self._requests.buffer else None

@@ -7,11 +7,9 @@ from dataclasses import dataclass, fields, replace
 from math import inf
 
 from safefetch.errors import PolicyError
-from safefetch.net.connect import MAX_SOCKETS
 
-# A client's own socket, the attempts of a connect to a name whose addresses do not answer, and
-# the few idle connections to servers that are kept while the proxy is nearly empty.
-_SOCKETS_PER_CONNECTION = 1 + MAX_SOCKETS + 0.25
+# Two, and the idle connections to servers that are kept while the proxy is nearly empty.
+_SOCKETS_PER_SLOT = 2.25
 _SPARE_DESCRIPTORS = 128
 _WINDOWS_SELECT_SOCKETS = 512
 
@@ -68,16 +66,19 @@ class Limits:
         return min(max(shortest / 10, 0.01), 1.0)
 
     def fitted(self) -> Limits:
-        """These limits, with no more connections than this process can hold at their worst."""
-        if sys.platform == "win32":
-            descriptors = _WINDOWS_SELECT_SOCKETS
-        else:
-            import resource
-
-            descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        usable = descriptors - min(_SPARE_DESCRIPTORS, descriptors // 4)
-        most = max(int(usable / _SOCKETS_PER_CONNECTION), 1)
-        if descriptors < 0 or most >= self.max_connections:  # -1 is no limit
+        """These limits, with no more connections than this process has descriptors for."""
+        if (most := descriptor_slots()) >= self.max_connections:
             return self
-        each = min(self.max_connections_per_client, most * 4 // 5 or 1)
+        each = min(self.max_connections_per_client, most * 4 // 5)
         return replace(self, max_connections=most, max_connections_per_client=each)
+
+
+def descriptor_slots() -> int:
+    """How many connections, each with one to a server, this process can hold."""
+    descriptors = _WINDOWS_SELECT_SOCKETS
+    if sys.platform != "win32":
+        import resource
+
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 63)  # -1 is no limit
+    usable = descriptors - min(_SPARE_DESCRIPTORS, descriptors // 4)
+    return max(int(usable / _SOCKETS_PER_SLOT), 3)

@@ -116,9 +116,19 @@ class SocketTask:
         self._coroutine: Any = coroutine
         self._future: asyncio.Future[Any] | None = None
 
-    def wake(self) -> None:
-        if self._future is None:
-            self._step(self._coroutine.send, None)
+    def wake(self, stop: Stop | None = None) -> None:
+        if self._future is not None or self.wake_at < 0:  # it waits for that, or it has ended
+            return
+        try:
+            awaited = self._coroutine.send(None) if stop is None else self._coroutine.throw(stop)
+        except StopIteration:
+            self.wake_at = -inf
+            return
+        if type(awaited) is float:
+            self.wake_at = awaited
+        else:  # None is how asyncio.sleep(0) asks for a turn of the loop
+            self._future = awaited or asyncio.ensure_future(asyncio.sleep(0))
+            self._future.add_done_callback(self._on_future_done)
 
     def stop(self, error: Exception | None = None) -> None:
         """Raise `Stop` in the coroutine, wherever it is waiting."""
@@ -128,21 +138,7 @@ class SocketTask:
         future, self._future = self._future, None
         if future is not None:
             future.cancel()
-        self._step(self._coroutine.throw, Stop(error))
-
-    def _step(self, resume: Any, value: Stop | None) -> None:
-        if self.wake_at < 0:  # it has ended
-            return
-        try:
-            awaited = resume(value)
-        except StopIteration:
-            self.wake_at = -inf
-            return
-        if type(awaited) is float:
-            self.wake_at = awaited
-        else:  # None is how asyncio.sleep(0) asks for a turn of the loop
-            self._future = awaited or asyncio.ensure_future(asyncio.sleep(0))
-            self._future.add_done_callback(self._on_future_done)
+        self.wake(Stop(error))
 
     def _on_future_done(self, future: asyncio.Future[Any]) -> None:
         if future is self._future:

@@ -64,6 +64,7 @@ class Proxy:
             (limits or Limits()).fitted(),
             DecisionLog(on_decision, log),
         )
+        self._shared.slots.configure(self._shared.limits, self._access.is_shared)
         self._listeners: list[_Listener] = []
         self._poller: Poller | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -124,6 +125,7 @@ class Proxy:
         shared.authenticator = Authenticator(access, self._resolver, self._token)
         self._access = access
         shared.limits = (limits or shared.limits).fitted()
+        shared.slots.configure(shared.limits, access.is_shared)
         for connection in list(shared.slots.clients):
             connection.review()
 

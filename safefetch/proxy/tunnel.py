@@ -18,16 +18,15 @@ from safefetch.rules.url import Url
 ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"  # a fatal TLS alert
 _PLAIN_HTTP = Hello(is_tls=False)  # told from NOT_TLS by identity
 _BULK_BYTES = 32 * 1024
+_Report = Callable[[Blocked], None] | None
 
 
 class Tunnel:
-    _hello: Hello | None = None
-    _opening = b""  # the client's bytes, until they show what the tunnel carries
-    _held = b""  # those of them that have not been sent
-
     def __init__(self, client: Channel, server: Channel, url: Url, checks: ClientChecks) -> None:
         self._client, self._server, self._url, self._checks = client, server, url, checks
-        self._ended: list[Channel] = []  # those whose clean end has been passed on
+        self._hello: Hello | None = None
+        self._opening = b""  # the client's bytes, until they show what the tunnel carries
+        self._held = b""  # those of them that have not been sent
 
     def review(self, checks: ClientChecks) -> None:
         """Go on under a new policy, or raise `Blocked`."""
@@ -37,7 +36,7 @@ class Tunnel:
         elif self._hello is None and (self._opening != self._held or self._client.is_mid_stream):
             checks.apply(check_hello, self._url, NOT_TLS)
 
-    async def judge_opening(self, seconds: float, report: Callable[[Blocked], None]) -> bool:
+    async def judge_opening(self, seconds: float, report: _Report) -> bool:
         """Judge what the client begins with. `report` is given a refusal that is not enforced.
 
         False if it is plain HTTP, which is left in the channel to be judged request by request.
@@ -54,7 +53,8 @@ class Tunnel:
                 if hello is not None:
                     self._check(hello, report)
                 if hello is not None or not self._checks.inspects_tunnels:
-                    self._send(self._held, server)
+                    server.is_mid_stream = True
+                    server.write(self._held)
                     self._held = b""
                 if hello is not None:
                     self._hello, self._opening = hello, b""
@@ -67,7 +67,11 @@ class Tunnel:
                 self._checks.apply(check_hello, self._url, NOT_TLS)
             if server.is_broken or (client.has_ended and not client.received):
                 return True  # nothing of the client's can reach the server any more
-            self._pass(server, client)
+            if server.received and not client.backlog:
+                client.is_mid_stream = True
+                client.write(server.take())
+            if server.has_ended and not server.received:
+                client.write_end()
             await next_event(inf if is_late else deadline)
 
     async def copy(self, splicer: Splicer) -> None:
@@ -75,16 +79,24 @@ class Tunnel:
         client, server = self._client, self._server
         while True:
             for source, sink in (client, server), (server, client):
-                if self._pass(source, sink) >= _BULK_BYTES and type(server) is Channel:
-                    source.splice = partial(splicer.move, source, sink)
-                if source.is_broken and source.has_ended and not source.received:
+                if source.received and not sink.backlog:
+                    sink.is_mid_stream = True
+                    sink.write(data := source.take())
+                    if len(data) >= _BULK_BYTES and type(server) is Channel:
+                        source.splice = partial(splicer.move, source, sink)
+                if not source.has_ended or source.received:
+                    continue
+                if source.is_broken:
                     sink.is_mid_stream = True
                     while sink.has_unsent():  # what came before the reset still counts
                         sink.take()
                         await next_event(0.0)
                     raise Stop
-            if len(self._ended) == 2 and not (client.backlog or server.backlog):
-                return
+                is_busy = sink.received or sink.backlog or source.backlog
+                if sink.has_ended and not (sink.is_broken or is_busy):
+                    source.is_mid_stream = sink.is_mid_stream = False
+                    return
+                sink.write_end()
             await next_event()
 
     def _read_opening(self, data: bytes) -> Hello | None:
@@ -97,7 +109,7 @@ class Tunnel:
         is_http = begins_request(self._checks.stated_policy, self._url, self._opening)
         return None if is_http is None else _PLAIN_HTTP if is_http else NOT_TLS
 
-    def _check(self, hello: Hello, report: Callable[[Blocked], None]) -> None:
+    def _check(self, hello: Hello, report: _Report) -> None:
         if not self._checks.inspects_tunnels:
             return
         try:
@@ -106,19 +118,5 @@ class Tunnel:
             if hello.is_tls:
                 self._client.write(ACCESS_DENIED)
             raise
-        if waived is not None:
+        if waived is not None and report is not None:
             report(waived)
-
-    def _pass(self, source: Channel, sink: Channel) -> int:
-        """Send on what `source` has, or its clean end, and return how many bytes that was."""
-        if source.received:
-            return 0 if sink.backlog else self._send(source.take(), sink)
-        if source.has_ended and not source.is_broken and source not in self._ended:
-            self._ended.append(source)
-            sink.write_end()
-        return 0
-
-    def _send(self, data: bytes, sink: Channel) -> int:
-        sink.is_mid_stream = True
-        sink.write(data)
-        return len(data)

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ import pytest
 
 from safefetch.cli import main
 from safefetch.proxy.daemon import logs
-from tests.proxy.rig import Endpoint, eventually, is_cut
+from tests.proxy.rig import Endpoint, credentials, eventually, is_cut, request
 from tests.support.origin import BODY
 
 OPEN = 'allow_networks = ["127.0.0.1"]\n'
@@ -148,7 +149,7 @@ def test_workers_are_replaced_and_end_with_the_command(run, site):
 
 
 def test_the_connection_limit_fits_the_descriptors(run):
-    proxy = run("--report-only", prefix=["sh", "-c", 'ulimit -n 553 && exec "$@"', "sh"])
+    proxy = run("--report-only", prefix=["sh", "-c", 'ulimit -n 300 && exec "$@"', "sh"])
     assert "max_connections: 100; report mode" in proxy.reload(OPEN)
     for _ in range(70):  # idle connections do not lock a health check out
         proxy.cleanup.enter_context(socket.create_connection(("127.0.0.1", proxy.admin_port)))
@@ -213,6 +214,38 @@ def test_a_stalled_stderr_stalls_neither_a_reload_nor_the_exit(run, site):
     assert proxy.ask(site.url).status == 403
     proxy.process.terminate()
     assert proxy.process.wait(20) == 0
+
+
+def test_names_whose_addresses_are_dead_cannot_use_up_the_descriptors(origins, site):
+    first = origins.enter_context(socket.create_server(("127.0.1.1", 0), backlog=0))
+    port, dead = first.getsockname()[1], [f"127.0.1.{number}" for number in range(1, 5)]
+    for address in dead:  # a full backlog leaves every later SYN unheard
+        if address != dead[0]:
+            origins.enter_context(socket.create_server((address, port), backlog=0))
+        origins.enter_context(socket.create_connection((address, port)))
+    program = f"""if True:
+        import asyncio, resource, socket
+        from safefetch import Policy
+        from safefetch.proxy import Access, Client, Limits, Proxy
+        async def resolve(host):
+            return {dead} if host == "dead.test" else ["127.0.0.1"]
+        async def main():
+            resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+            policy = Policy(allow_networks=["127.0.0.0/16"])
+            access = Access(clients=[Client(name, "secret", policy) for name in "ab"])
+            listener = socket.create_server(("127.0.0.1", 0))
+            await Proxy(access, resolve, limits=Limits(connect_seconds=60)).start(listener)
+            print(listener.getsockname()[1], flush=True)
+            await asyncio.sleep(60)
+        asyncio.run(main())"""
+    process = subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE)
+    with process, contextlib.ExitStack() as cleanup:
+        cleanup.callback(process.kill)
+        proxy = Endpoint(int(process.stdout.readline()), cleanup)
+        for _ in range(120):
+            proxy.connect().sendall(request(f"http://dead.test:{port}", credentials("a", "secret")))
+        time.sleep(1)  # each connect has by now opened all its sockets
+        assert proxy.ask(site.url, credentials("b", "secret")).body == BODY
 
 
 def test_a_port_in_use(capsys, raw):

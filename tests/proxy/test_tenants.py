@@ -8,9 +8,10 @@ import sys
 import pytest
 
 from safefetch import PolicyError
+from safefetch.net import dial
 from safefetch.proxy import Access, Client, Limits, Proxy, server
 from safefetch.proxy.poller import Poller
-from tests.proxy.rig import credentials, is_cut
+from tests.proxy.rig import Caller, credentials, is_cut
 from tests.support.origin import BODY
 
 
@@ -89,7 +90,7 @@ def test_the_limits_fit_the_descriptors(monkeypatch, platform, descriptors):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, 1024))
     monkeypatch.setattr(sys, "platform", platform)
     limits = Limits().fitted()
-    assert descriptors / 6 < limits.max_connections < descriptors / 4
+    assert descriptors / 4 < limits.max_connections < descriptors / 2
     assert limits.max_connections_per_client == limits.max_connections * 4 // 5
     assert Limits(max_connections=5).fitted() == Limits(max_connections=5)
 
@@ -104,3 +105,20 @@ def test_a_loop_that_cannot_watch_sockets_is_named(monkeypatch, raw):
 
     with pytest.raises(RuntimeError, match="SelectorEventLoop"):
         asyncio.run(main())
+
+
+@pytest.mark.parametrize(("open_relay", "count"), [(False, 1), (True, 2)])
+def test_lookups_count_against_one_asker_across_reloads(
+    start, origins, site, monkeypatch, open_relay, count
+):
+    askers, resolve = set(), dial.resolve
+    monkeypatch.setattr(dial, "resolve", lambda *args: askers.add(args[-1]) or resolve(*args))
+    access = Access(origins.policy(), open_relay=open_relay)
+    proxy = start(access)
+    for source in ["127.0.0.1", "127.0.0.5"] * 2:
+        with Caller() as sock:
+            sock.bind((source, 0))
+            sock.connect(("127.0.0.1", proxy.port))
+            assert sock.ask(site.url).body == BODY
+        proxy.reload(access)
+    assert len(askers) == count

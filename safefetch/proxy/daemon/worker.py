@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import pickle
 import signal
 import socket
@@ -51,6 +52,7 @@ def run_loop(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
             from uvloop import new_event_loop
     else:
         new_event_loop = asyncio.SelectorEventLoop
+    gc.freeze()  # or each full collection would walk every module again
     with closing(log_to_stderr()), asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(main())
 
