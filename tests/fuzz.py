@@ -11,12 +11,14 @@ import subprocess
 import sys
 import tempfile
 import tomllib
+import zlib
 from pathlib import Path
 
 import atheris
 
 with atheris.instrument_imports(include=["safefetch"]):
     from safefetch import Blocked, Policy, PolicyError
+    from safefetch.http1.codings import inflaters
     from safefetch.http1.framing import BadMessage
     from safefetch.http1.requests import RequestParser, plain_destination, tunnel_destination
     from safefetch.http1.responses import ResponseParser
@@ -127,6 +129,20 @@ def body_text(data):
         assert in_pieces == decode_text(content_type, first + rest)[1]
 
 
+def gzip_body(data):
+    """What the standard library reads, we read alike, wherever it is split."""
+    gunzip = inflaters()[b"gzip"]()
+    try:
+        body = b"".join(step for half in halves(data) for step in gunzip.feed(half))
+    except zlib.error:
+        body = None
+    with contextlib.suppress(zlib.error):
+        whole = zlib.decompressobj(31)
+        expected = whole.decompress(data[1:])
+        if whole.eof and not whole.unused_data:
+            assert (body, gunzip.is_whole(is_framed=False)) == (expected, True)
+
+
 def url(data):
     """The quick path, which capitals turn off, must read a URL as ada does."""
     outcomes = set()
@@ -177,6 +193,7 @@ SEEDS = {
     response_beside_h11: RESPONSES,
     request_head: [b"POST|/a?b|Content-Length|1|X-A|b c"],
     body_text: [b"\5<?xml encoding='euc-jp'?>\xa4\xa2", b"\3<meta charset=big5>\xa4\x40"],
+    gzip_body: [b"\x0c" + zlib.compress(b"some text " * 9, wbits=31)],
     url: [b"a.test:81/b/./%2e%2E/c?d=/../e", b"0x7f.1/"],
     set_cookie: [b"a=1; Domain=.a.test; Path=/x; Secure; Expires=Thu, 01-Jan-2970 00:00:01 +0100"],
 }

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 STEP = 128 * 1024
 # Each new member copies the input that is left, so input goes in by slices.
 _SLICE = 32 * 1024
-_EMPTY_LAST_BLOCK = b"\x03\x00"
+_GZIP_MAGIC, _FLUSH_MARK, _EMPTY_LAST_BLOCK = b"\x1f\x8b\x08", b"\0\0\xff\xff", b"\x03\x00"
 _ZSTD_WINDOW_LOG = 23  # 8 MiB, the most that RFC 9659 lets a server ask for
 
 
@@ -30,64 +30,101 @@ class Inflater(Protocol):
         """The output in steps. A step may be empty, to let the caller look at the clock."""
 
 
-class _Zlib:
+def _inflate(stream: Any, data: bytes) -> Iterator[bytes]:
+    while not stream.eof:
+        yield (output := stream.decompress(data, STEP))
+        if not (data := stream.unconsumed_tail) and len(output) < STEP:
+            return
+
+
+class _Deflate:
+    """With or without zlib's wrapper, since servers send both."""
+
     error = zlib.error
 
-    def __init__(self, *, gzip: bool) -> None:
-        self._gzip = gzip
-        self._member: Any = None
+    def __init__(self) -> None:
+        self._stream: Any = None
         self._start = b""
-        self._past_the_end = False
-        self._crc = self._size = 0  # of the member's output
 
     def is_whole(self, is_framed: bool) -> bool:
-        if self._member is None or self._member.eof or not self._gzip:
-            return self._member is not None and bool(self._member.eof)
-        # Some servers never write the trailer, or stop at a flush. If so, zlib takes what they
-        # left out, checksum and all, and ends. Unframed, a stop at a flush is just a cut.
-        trailer = struct.pack("<II", self._crc, self._size & 0xFFFF_FFFF)
-        endings = [trailer[received:] for received in range(len(trailer))]
-        if is_framed and self._size:
-            endings.append(_EMPTY_LAST_BLOCK + trailer)
-        for ending in endings:
-            with suppress(zlib.error):
-                if not (trial := self._member.copy()).decompress(ending) and trial.eof:
-                    return True
-        return False
+        return self._stream is not None and bool(self._stream.eof)
 
     def feed(self, data: bytes) -> Iterator[bytes]:
-        if self._member is None:
+        if self._stream is None:
             data = self._start = self._start + data
             if len(data) < 2:
                 return
-            self._member = zlib.decompressobj(self._window_bits(data))
-            self._start = b""
+            is_wrapped = data[0] & 0x8F == 8 and int.from_bytes(data[:2]) % 31 == 0
+            self._stream = zlib.decompressobj(zlib.MAX_WBITS if is_wrapped else -zlib.MAX_WBITS)
+        yield from _inflate(self._stream, data)
+
+
+class _Gzip:
+    """The wrapper (RFC 1952) is read here, as zlib cannot say if only the trailer is missing."""
+
+    error = zlib.error
+
+    def __init__(self) -> None:
+        self._member: Any = None  # between members
+        self._held = self._last_bytes = b""  # part of a header or trailer; the input's last four
+        self._is_first, self._past_the_end = True, False
+        self._crc = self._size = 0
+
+    def is_whole(self, is_framed: bool) -> bool:
+        if self._member is None:
+            return not self._held
+        # Some servers stop at a flush. Without framing, that cannot be told from a cut.
+        if is_framed and self._last_bytes == _FLUSH_MARK and not self._member.eof:
+            with suppress(zlib.error):
+                return not self._member.decompress(_EMPTY_LAST_BLOCK) and self._member.eof
+        return bool(self._member.eof)
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        self._last_bytes = (self._last_bytes + data[-4:])[-4:]
         for offset in range(0, len(data), _SLICE):
-            yield from self._inflate(data[offset : offset + _SLICE])
+            rest, self._held = self._held + data[offset : offset + _SLICE], b""
+            while rest and not self._past_the_end:
+                if self._member is None:
+                    rest = self._read_header(rest)
+                elif self._member.eof:
+                    rest = self._read_trailer(rest)
+                else:
+                    for output in _inflate(self._member, rest):
+                        self._crc = zlib.crc32(output, self._crc)
+                        self._size += len(output)
+                        yield output
+                    rest = self._member.unused_data
 
-    def _window_bits(self, start: bytes) -> int:
-        if self._gzip:
-            return 16 + zlib.MAX_WBITS
-        has_zlib_header = start[0] & 0x8F == 8 and int.from_bytes(start[:2]) % 31 == 0
-        return zlib.MAX_WBITS if has_zlib_header else -zlib.MAX_WBITS
+    def _read_header(self, data: bytes) -> bytes:
+        # Servers pad streams and append comments to them; browsers ignore both.
+        self._past_the_end = not self._is_first and data[0] != _GZIP_MAGIC[0]
+        if self._past_the_end:
+            return b""
+        if not _GZIP_MAGIC.startswith(data[:3]):
+            raise zlib.error("it is not gzip")
+        flags, end = data[3] if len(data) > 3 else 0, 10
+        if flags & 4:  # an extra field
+            end += 2 + int.from_bytes(data[10:12], "little")
+        for flag in (8, 16):  # a name and a comment
+            if flags & flag:
+                end = data.find(0, end) + 1 or len(data) + 1
+        end += flags & 2  # a checksum of the header
+        if end > STEP:
+            raise zlib.error("its header is too long")
+        if end > len(data):
+            self._held = data
+        else:
+            self._member, self._crc, self._size = zlib.decompressobj(-zlib.MAX_WBITS), 0, 0
+        return data[end:]
 
-    def _inflate(self, data: bytes) -> Iterator[bytes]:
-        while not self._past_the_end:
-            if self._member.eof:
-                if not data:
-                    return
-                # Servers pad streams and append comments to them; browsers ignore both.
-                self._past_the_end = not (self._gzip and data[0] == 0x1F)
-                if not self._past_the_end:
-                    self._member = zlib.decompressobj(16 + zlib.MAX_WBITS)
-                    self._crc = self._size = 0
-                continue
-            output = self._member.decompress(data, STEP)
-            self._crc, self._size = zlib.crc32(output, self._crc), self._size + len(output)
-            yield output
-            data = self._member.unused_data if self._member.eof else self._member.unconsumed_tail
-            if not data and len(output) < STEP:
-                return
+    def _read_trailer(self, data: bytes) -> bytes:
+        if not struct.pack("<II", self._crc, self._size & 0xFFFF_FFFF).startswith(data[:8]):
+            raise zlib.error("its checksum is wrong")
+        if len(data) < 8:
+            self._held = data
+        else:
+            self._member, self._is_first = None, False
+        return data[8:]
 
 
 class _Brotli:
@@ -131,8 +168,8 @@ class _Zstd:
 def inflaters() -> dict[bytes, Callable[[], Inflater]]:
     """The codings that this installation can decode within a bound."""
     found: dict[bytes, Callable[[], Inflater]] = {
-        b"gzip": partial(_Zlib, gzip=True),
-        b"deflate": partial(_Zlib, gzip=False),
+        b"gzip": _Gzip,
+        b"deflate": _Deflate,
     }
     with suppress(ImportError):
         brotli = import_module("brotli")

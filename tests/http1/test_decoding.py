@@ -173,3 +173,19 @@ def test_only_what_can_be_decoded_is_advertised(monkeypatch):
     for module in ("brotli", zstd.__name__):
         monkeypatch.setitem(sys.modules, module, None)
     assert list(inflaters.__wrapped__()) == [b"gzip", b"deflate"]
+
+
+@given(sizes=cuts, extra=st.binary(max_size=9), flags=st.integers(0, 31))
+def test_every_kind_of_gzip_header(sizes, extra, flags):
+    packed = gzip.compress(b"text")
+    header = packed[:3] + bytes([flags]) + packed[4:10]
+    header += (len(extra).to_bytes(2, "little") + extra) * bool(flags & 4)
+    header += b"name\0" * bool(flags & 8) + b"\0" * bool(flags & 16)
+    header += (zlib.crc32(header) & 0xFFFF).to_bytes(2, "little") * bool(flags & 2)
+    assert zlib.decompress(header + packed[10:], wbits=31) == b"text"
+    assert decode(b"gzip", (header + packed[10:]) * 2, sizes) == (b"texttext", False)
+
+
+def test_an_endless_gzip_header_is_an_error():
+    with pytest.raises(httpx.DecodingError, match="header is too long"):
+        decode(b"gzip", b"\x1f\x8b\x08\x08" + b"a" * 200_000)
