@@ -61,7 +61,8 @@ def small_internet(origins, monkeypatch, tmp_path):
 
     monkeypatch.setattr(connect, "_begin", begin_on_loopback)
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
-    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    for variable in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"):
+        monkeypatch.setenv(variable, str(tmp_path / "ca.pem"))
     monkeypatch.chdir(tmp_path)
 
 

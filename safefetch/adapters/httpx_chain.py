@@ -26,7 +26,7 @@ from safefetch.client.exchange import Exchange
 from safefetch.errors import Blocked
 from safefetch.rules.budget import Caps
 from safefetch.rules.chain import Hop, Request, is_redirect
-from safefetch.rules.headers import RawHeaders, values_of
+from safefetch.rules.headers import RawHeaders
 from safefetch.rules.url import Url
 
 CHAIN_KEY = "safefetch.chain"
@@ -57,6 +57,7 @@ class Step(NamedTuple):
     previous: Hop | None
     owner: Any  # the request whose extensions the client will copy
     pending: _Pending | None  # the redirect that it was matched to by URL
+    has_client: bool  # whether a client's loop is on the call stack
 
 
 class HttpxChains:
@@ -71,7 +72,8 @@ class HttpxChains:
         owner, history = _client_loop(given)
         is_the_clients = owner is given or (owner is not None and owner.url == given.url)
         pending = None if is_the_clients else self._take_pending(request.url)
-        if owner is None or pending is not None:
+        has_client = owner is not None
+        if not has_client or pending is not None:
             owner = given
         extensions = given.extensions if owner is given else owner.extensions | given.extensions
         caps = self._caps_for(extensions)
@@ -91,7 +93,7 @@ class HttpxChains:
         if previous is not None:
             previous = previous._replace(stripped=hop.stripped)
             owner.extensions[CHAIN_KEY] = Link(owner, previous)
-        return Step(hop, previous, owner, pending)
+        return Step(hop, previous, owner, pending, has_client)
 
     def answered(self, step: Step, given: Any, exchange: Exchange) -> RawHeaders:
         """Note the response to a step, and return the headers to hand on."""
@@ -103,10 +105,11 @@ class HttpxChains:
         if not is_redirect(status, headers):
             return headers
         step.owner.extensions[CHAIN_KEY] = link = Link(step.owner, step.previous, step.hop)
-        if target := _redirect_target(given.url, headers):
+        if target := _redirect_target(given, headers):
             deadline, expires = step.hop.budget.deadline, monotonic() + _PENDING_SECONDS
             self._pending.append(_Pending(_page(target), link, deadline, expires))
-        return uncacheable(step.hop, target, headers)
+        # With no client in sight, any redirect that a cache replayed could hide the end of a chain.
+        return uncacheable(step.hop, target if step.has_client else None, headers)
 
     def answered_above(self, step: Step) -> None:
         """Note a redirect that a wrapper gave, unless the transport beneath it has done so."""
@@ -163,11 +166,11 @@ def _redirected(history: Sequence[Any]) -> list[tuple[object, Url]]:
     return [(request, read_url(request.url)) for request in requests]
 
 
-def _redirect_target(base: Any, headers: RawHeaders) -> Url | None:
+def _redirect_target(request: Any, headers: RawHeaders) -> Url | None:
     """Where the client will go. It reads `Location` in its own way, which is not a browser's."""
-    location = b", ".join(values_of(headers, b"location"))
+    base = request.url
     try:
-        url = type(base)(location.decode("utf-8", "replace"))
+        url = type(base)(type(request.headers)(headers)["Location"])
         if url.scheme and not url.raw_host:
             url = url.copy_with(host=base.raw_host.decode("ascii"))
         return read_url(url if url.scheme else base.join(url))

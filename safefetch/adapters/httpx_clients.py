@@ -17,6 +17,7 @@ from safefetch.adapters.urls import as_browsers_read
 from safefetch.settings import documented
 
 _AS_IN_HTTPX = "As in httpx."
+_STAND_IN = "host.invalid"
 
 
 class _HttpxOptions(TypedDict, total=False):
@@ -133,10 +134,15 @@ class GuardedClient:
                 url = as_browsers_read(url)
             try:
                 request = super().build_request(method, url, **options)
-            except UnicodeError:  # httpx cannot decode an emoji host, and needs it only for this
-                headers = type(self.headers)(options.pop("headers", None))
-                headers.setdefault("Host", self._merge_url(url).netloc.decode("ascii"))
-                request = super().build_request(method, url, headers=headers, **options)
+            except UnicodeError:
+                # httpx cannot decode some hosts, such as emoji, though nothing needs it to.
+                given = type(self.base_url)(url)
+                if b"xn--" not in given.raw_host:
+                    raise
+                request = super().build_request(method, given.copy_with(host=_STAND_IN), **options)
+                request.url = request.url.copy_with(host=given.raw_host.decode("ascii"))
+                if request.headers["Host"].startswith(_STAND_IN):
+                    request.headers["Host"] = given.netloc.decode("ascii")
             return self._add_cookies(request, cookies)
 
         # These two are private to httpx. If they change, it copies the jar again, and no more.

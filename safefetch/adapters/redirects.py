@@ -118,7 +118,7 @@ def uncacheable(hop: Hop, target: Url | None, headers: RawHeaders) -> RawHeaders
     """A redirect's headers, marked `no-store` if the chain is or will be at another origin.
 
     A cache that replayed such a redirect would hide it from the adapter beneath, which would take
-    the next request for a first one. `target` is None when the redirect's URL is not valid.
+    the next request for a first one. `target` is None when it could be anywhere.
     """
     if target is not None and target.origin == hop.request.url.origin and not hop.has_left:
         return headers

@@ -34,7 +34,7 @@ with errors.needs_extra("requests"):
     from requests.adapters import BaseAdapter, HTTPAdapter
     from requests.cookies import RequestsCookieJar
     from requests.sessions import merge_setting
-    from requests.utils import prepend_scheme_if_needed, select_proxy
+    from requests.utils import get_auth_from_url, prepend_scheme_if_needed, select_proxy
     from urllib3 import Retry
 
 # requests never waits for a connection: it opens another.
@@ -183,9 +183,11 @@ class Session(requests.Session):
         """Prepare a request as requests does, from any URL that `check_url` would pass."""
         given = request.url
         url = as_browsers_read(given.decode() if isinstance(given, bytes) else str(given))
-        if url != given:
+        if url != given or "@" in url:
             request = copy.copy(request)
             request.url = url
+            if not (request.auth or self.auth):
+                request.auth = _utf8_userinfo(url)
         try:
             return requests.Session.prepare_request(self._with_cookies_for(url), request)
         except requests.exceptions.InvalidHeader:
@@ -268,6 +270,15 @@ class Session(requests.Session):
 
 def _ca_variable() -> str | None:
     return os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+
+
+def _utf8_userinfo(url: str) -> Any:
+    """A URL's user and password as bytes, if requests would fail to write them in Latin-1."""
+    with suppress(ValueError):
+        user, password = get_auth_from_url(url)
+        if max(user + password, default="") > "\xff":
+            return user.encode(), password.encode()
+    return None
 
 
 def _cookie_host(url: str) -> str:

@@ -11,8 +11,8 @@ from safefetch.rules.url import Url, parse_url
 # Every client reads these as a browser does. They go through untouched, since a browser's
 # escaping would break a signed URL. A host that ends in a number may be an odd form of address.
 _PLAIN = re.compile(
-    r"https?://(?:[a-z0-9_-]++\.)*+[a-z][a-z0-9_-]*+(?::\d{1,4})?"
-    r"(?:/[^\0-\x1f\\?#]*+)?(?:[?#][^\0-\x1f]*+)?(?<! )"
+    r"https?://(?:[a-z0-9_-]++\.)*+[a-z][a-z0-9_-]*+(?::\d{1,5})?"
+    r"(?:/[^\0-\x1f\x7f\\?#]*+)?(?:[?#][^\0-\x1f\x7f]*+)?(?<! )"
 )
 
 

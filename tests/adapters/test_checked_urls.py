@@ -61,6 +61,9 @@ TYPED = [
     "http://127.000.000.001.:PORT/",
     "http://[::ffff:127.0.0.1]:PORT/",
     "http://me:p@ss[%zz]é@a.test:PORT/",
+    "http://a.test:PORT/\x7f?\x7f",
+    "http://-x.ß.test:PORT/",
+    "http://ab--c.xn--zca:PORT/",
     "http://a.test:PORT//a b/[|^]/%/?{`\\}",
 ]
 

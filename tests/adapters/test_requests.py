@@ -106,6 +106,11 @@ def test_a_location_that_is_not_utf8(session, www):
     assert www.requests[1].target == "/%E9"
 
 
+def test_a_password_outside_latin1_is_sent_as_utf8(session, www):
+    session.get(www.url.replace("//", "//me:€@"))
+    assert www.requests[0].headers["authorization"] == "Basic bWU64oKs"
+
+
 def test_the_caps_are_also_requests_own_errors(origins, www):
     with Session(**origins.settings(max_hops=2, budget_seconds=0.5)) as session:
         with pytest.raises(requests.TooManyRedirects, match="max_hops=2"):

@@ -142,6 +142,26 @@ def test_our_clients_hold_even_under_a_wrapper_that_hides_everything(make, api, 
     assert keys(other) == [None] * 3
 
 
+@pytest.mark.parametrize("wrappers", STACKS, ids=names)
+def test_a_redirect_cached_for_a_direct_request_hides_no_chain(make, api, other, wrappers):
+    second = other.serve(redirect("/end"))
+    with make("httpx-sync-stock", wrappers) as client:
+        client.get(second)
+        other.requests.clear()
+        client.get(api.serve(redirect(second)))
+    assert set(keys(other)) == {None}
+
+
+@pytest.mark.parametrize("path", [b"/\xe9", "/é".encode(), b"/a/../b c#d", b"", b"?a"])
+@pytest.mark.parametrize("kind", ["httpx-sync-stock", "httpx2-sync-stock"])
+def test_no_spelling_of_location_escapes_the_match_by_url(make, api, other, kind, path):
+    host = f"{other.name}:{other.port}"
+    with make(kind, [Elsewhere, Rebuilds]) as client:
+        for start in (f"HTTP://{host.upper()}", f"//u:p@{host}", f"http://0x7f.1:{other.port}"):
+            client.get(api.serve(redirect(start + "PATH").replace(b"PATH", path)))
+    assert keys(other) == [None] * 3
+
+
 def test_a_wrapper_that_follows_redirects_itself(make, api, other):
     class Follows(Wrapper):
         async def send(self, request):
