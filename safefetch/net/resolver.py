@@ -21,7 +21,7 @@ from typing import Any
 
 from safefetch.net.runtimes import NeedsEventLoop, Runtime, Signal, TimeUp
 from safefetch.net.workers import NoThread, after_fork, is_from_signal_handler, start_or_run
-from safefetch.settings import Resolver as Resolver
+from safefetch.settings import Resolver
 
 Settled = list[str] | Awaitable[Iterable[str]]
 

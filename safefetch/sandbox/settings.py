@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, TypedDict
 
 from safefetch import Policy, PolicyError
 from safefetch.decisions import OnDecision
-from safefetch.net.resolver import Resolver
 from safefetch.sandbox.files import WORKING_DIRECTORY
 from safefetch.sandbox.quotas import Quotas
 from safefetch.sandbox.result import AuditRecord
-from safefetch.settings import ProxySetting
+from safefetch.settings import ProxySetting, Resolver
 
 if TYPE_CHECKING:
     from safefetch.proxy import Limits
