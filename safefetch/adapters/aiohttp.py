@@ -6,33 +6,37 @@ connection with `dial` (`aiohttp_connector`), bounds on what the parser is fed (
 and a response whose body is decoded within the budgets (`aiohttp_response`).
 """
 
+import re
 from collections.abc import Sequence
-from functools import lru_cache
 from math import inf
 from typing import Annotated, Any
 
 from safefetch.adapters.aiohttp_chain import Chain, SessionRules, proxy_setting
-from safefetch.adapters.aiohttp_connector import CachingRoute, GuardedConnector
+from safefetch.adapters.aiohttp_connector import GuardedConnector
 from safefetch.adapters.aiohttp_errors import refusal
 from safefetch.adapters.aiohttp_protocol import MAX_PATH_SEGMENTS, check_path
 from safefetch.adapters.aiohttp_response import ClientResponse, response_class_over
-from safefetch.adapters.redirects import ChainRules
 from safefetch.adapters.urls import as_browsers_read
 from safefetch.decisions import report_refusal
 from safefetch.errors import Blocked, Reason, needs_extra
 from safefetch.http1.decoding import decodable
 from safefetch.net.trust import context_for
 from safefetch.rules.budget import MAX_FRAMING_BYTES, Caps
+from safefetch.rules.chain import basic_credentials
 from safefetch.rules.url import parse_url
 from safefetch.settings import Settings, SocketOptions, documented
 
 with needs_extra("aiohttp"):
     import aiohttp
     from aiohttp.typedefs import StrOrURL
+    from yarl import URL
 
 # aiohttp's timer keeps the deadline. It is set a little late, since a loop's clock is coarse and
 # what tells the deadline from the caller's own timeout is that it has passed.
 _TIMER_DELAY = 0.02
+_NOT_GIVEN = aiohttp.helpers.sentinel
+_BUDGETS = frozenset(Caps._fields)
+_USERINFO = re.compile(r"(\w+://)([^/?#]*)@")
 _POOL_SETTINGS = ("limit", "limit_per_host", "keepalive_timeout", "force_close")
 # So high that the bound on all framing comes first. aiohttp's 8 kB turns real sites away.
 _MAX_LINE = 4 * MAX_FRAMING_BYTES
@@ -79,7 +83,7 @@ class ClientSession(_MaySubclass, aiohttp.ClientSession):
         ValueError: A budget or the proxy's URL is not valid.
     """
 
-    ATTRS = aiohttp.ClientSession.ATTRS | {"_session_rules", "_has_own_timeout"}
+    ATTRS = aiohttp.ClientSession.ATTRS | {"_session_rules", "_has_own_timeout", "_usual_limits"}
 
     @documented(SessionSettings)
     def __init__(
@@ -98,8 +102,7 @@ class ClientSession(_MaySubclass, aiohttp.ClientSession):
             settings["proxy"] = proxy_setting(settings["proxy"], proxy_auth)
         if trust_env and settings.get("proxy") is None:
             settings["proxy"] = "env"
-        route = CachingRoute(settings)
-        self._session_rules = SessionRules(ChainRules(settings), route, settings.get("on_decision"))
+        self._session_rules = SessionRules(settings)
         self._has_own_timeout = options.get("timeout") is not None
         # These are slow the first time, which is better spent before any deadline starts.
         context = context_for(settings.get("verify", True), settings.get("cert"))
@@ -113,41 +116,36 @@ class ClientSession(_MaySubclass, aiohttp.ClientSession):
         )
         options["connector_owner"] = True
         super().__init__(base_url, connector=connector, **options)
+        self._usual_limits = self._limits(_NOT_GIVEN, {})
 
     async def _request(
         self,
         method: str,
         str_or_url: StrOrURL,
         *,
-        timeout: Any = aiohttp.helpers.sentinel,
+        timeout: Any = _NOT_GIVEN,
         middlewares: Sequence[aiohttp.ClientMiddlewareType] | None = None,
         auto_decompress: bool | None = None,
         max_redirects: int = 0,  # none, as max_hops counts them
         **options: Any,
     ) -> aiohttp.ClientResponse:
         """Where `get`, `post`, `request`, `ws_connect` and the rest all lead."""
-        rules = self._session_rules
-        is_own_timeout = timeout is not aiohttp.helpers.sentinel
-        if not is_own_timeout:
-            timeout, is_own_timeout = self.timeout, self._has_own_timeout
-        elif not isinstance(timeout, aiohttp.ClientTimeout):
-            timeout = aiohttp.ClientTimeout(total=timeout)
-        caps = rules.chain.caps_for(_longest(timeout) if is_own_timeout else None, options)
-        for name in Caps._fields:
-            options.pop(name, None)
-        if caps.budget_seconds is not None:
-            timeout = _with_deadline(timeout, caps.budget_seconds, is_own_timeout)
-        chain = Chain(
-            rules,
-            caps,
-            follows=options.get("allow_redirects", True),
-            decodes=self.auto_decompress if auto_decompress is None else auto_decompress,
-            is_websocket=_is_from_ws_connect(options),
-        )
+        if timeout is _NOT_GIVEN and _BUDGETS.isdisjoint(options):
+            caps, timeout = self._usual_limits
+        else:
+            caps, timeout = self._limits(timeout, options)
+        text = str(str_or_url)
         if isinstance(str_or_url, str):
-            str_or_url = as_browsers_read(str_or_url)
-        if len(text := str(str_or_url)) > MAX_PATH_SEGMENTS:
+            str_or_url = text = as_browsers_read(text)
+        if len(text) > MAX_PATH_SEGMENTS:
             self._check_long_url(text)
+        decodes = self.auto_decompress if auto_decompress is None else auto_decompress
+        chain = Chain(self._session_rules, caps, decodes, options)
+        if "@" in text and (parts := _USERINFO.match(text)):
+            # aiohttp would raise ValueError for some, and the URL's author chooses them.
+            bare = parts[1] + text[parts.end() :]
+            str_or_url = URL(bare, encoded=True) if isinstance(str_or_url, URL) else bare
+            chain.authorization = basic_credentials(parts[2]).decode() if parts[2] else None
         try:
             return await super()._request(
                 method,
@@ -167,6 +165,23 @@ class ClientSession(_MaySubclass, aiohttp.ClientSession):
                 raise
             chain.attempt.fail(error)  # aiohttp's timer struck outside the chain's own wait
 
+    def _limits(self, timeout: Any, options: dict[str, Any]) -> tuple[Caps, aiohttp.ClientTimeout]:
+        """A call's budgets, which are taken out of `options`, and the timeout that keeps them."""
+        is_own = timeout is not _NOT_GIVEN or self._has_own_timeout
+        if timeout is _NOT_GIVEN:
+            timeout = self.timeout
+        elif not isinstance(timeout, aiohttp.ClientTimeout):
+            timeout = aiohttp.ClientTimeout(total=timeout)
+        waits = timeout.connect, timeout.sock_read, timeout.sock_connect
+        longest = max(filter(None, [timeout.total, *waits]), default=None) if is_own else None
+        budgets = {name: options.pop(name) for name in _BUDGETS.intersection(options)}
+        caps = self._session_rules.chain.caps_for(longest, budgets)
+        seconds = inf if caps.budget_seconds is None else caps.budget_seconds
+        if is_own and 0 < (timeout.total or 0) < seconds:
+            return caps, timeout
+        total = seconds + _TIMER_DELAY if seconds < inf else None
+        return caps, aiohttp.ClientTimeout(total, *waits, ceil_threshold=inf)
+
     def _check_long_url(self, text: str) -> None:
         """Before aiohttp's cookie jar sees it. The scheme and any base URL are judged later."""
         is_relative = "://" not in text.partition("?")[0]
@@ -181,12 +196,6 @@ class ClientSession(_MaySubclass, aiohttp.ClientSession):
         return refusal(error)
 
 
-def _is_from_ws_connect(options: dict[str, Any]) -> bool:
-    """Headers alone cannot say so, since they may come from whoever chose the URL."""
-    is_unread = options.get("read_until_eof") is False
-    return is_unread and aiohttp.hdrs.SEC_WEBSOCKET_KEY in (options.get("headers") or ())
-
-
 def _why_invalid(text: str) -> Blocked:
     """The refusal for a URL that aiohttp would not take."""
     try:
@@ -194,24 +203,3 @@ def _why_invalid(text: str) -> Blocked:
     except Blocked as error:
         return error
     return url.refusal(Reason.INVALID_URL, "aiohttp cannot read it.")
-
-
-def _longest(timeout: aiohttp.ClientTimeout) -> float:
-    waits = timeout.total, timeout.connect, timeout.sock_connect, timeout.sock_read
-    return max(filter(None, waits), default=0)
-
-
-def _with_deadline(
-    timeout: aiohttp.ClientTimeout, seconds: float, is_own: bool
-) -> aiohttp.ClientTimeout:
-    """The same timeouts, ending at the deadline unless the caller's own `total` comes first."""
-    if is_own and 0 < (timeout.total or 0) < seconds:
-        return timeout
-    return _timeout(seconds, timeout.connect, timeout.sock_read, timeout.sock_connect)
-
-
-@lru_cache(maxsize=64)
-def _timeout(seconds: float, *waits: float | None) -> aiohttp.ClientTimeout:
-    connect, sock_read, sock_connect = waits
-    total = seconds + _TIMER_DELAY if seconds < inf else None
-    return aiohttp.ClientTimeout(total, connect, sock_read, sock_connect, ceil_threshold=inf)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from functools import lru_cache, partial
 from http.cookies import SimpleCookie
 from math import inf
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 import httpx
 
@@ -17,13 +19,14 @@ from safefetch.adapters.aiohttp_response import BudgetedBody
 from safefetch.adapters.redirects import ChainRules
 from safefetch.adapters.urls import split_url
 from safefetch.decisions import OnDecision, report_refusal
-from safefetch.errors import Blocked, Reason, needs_extra
+from safefetch.errors import Blocked, Phase, Reason, needs_extra
 from safefetch.http1.decoding import content_codings, decodable
 from safefetch.net.upstream import check_forwarded, forwarding_headers, parse_upstreams
 from safefetch.rules.budget import Budget, Caps
 from safefetch.rules.chain import REDIRECT_STATUSES, Hop, Request
 from safefetch.rules.cookies import MAX_COOKIE_BYTES
 from safefetch.rules.headers import RawHeaders
+from safefetch.rules.url import Url
 
 with needs_extra("aiohttp"):
     import aiohttp
@@ -37,27 +40,62 @@ _HANDSHAKE_HEADERS = frozenset(
     {b"upgrade", b"sec-websocket-key", b"sec-websocket-version", b"sec-websocket-extensions"}
 )
 _SOME_BODY = (b"",)  # the rules ask only whether there is one
+# All that the rules look at in a first request: its method, scheme, authority and headers, whether
+# it opens a WebSocket, and whether its response will be decoded.
+_Head = tuple[str, str, str, tuple[tuple[str, str], ...], bool, bool]
 
 
-class SessionRules(NamedTuple):
+class SessionRules:
     """What the chains of one session share."""
 
-    chain: ChainRules
-    route: CachingRoute
-    on_decision: OnDecision | None
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.chain = ChainRules(settings)
+        self.route = CachingRoute(settings)
+        self.on_decision: OnDecision | None = settings.get("on_decision")
+        # A session sends the same head again and again, and judging it is a fifth of a fetch.
+        self.first_verdict = lru_cache(maxsize=256)(partial(_verdict, self.chain))
+
+
+def _verdict(
+    rules: ChainRules,
+    head: _Head,
+    target: str = "/",
+    previous: Hop | None = None,
+    has_body: bool = False,
+) -> tuple[Hop, list[tuple[str, str]] | None]:
+    """A request's hop, and its headers if they must change."""
+    method, scheme, authority, fields, is_websocket, decodes = head
+    raw = [(name.encode(), value.encode(errors="surrogateescape")) for name, value in fields]
+    given, handshake = raw, []
+    if is_websocket:
+        scheme = _HTTP_SCHEMES.get(scheme, scheme)
+        handshake = [header for header in raw if header[0].lower() in _HANDSHAKE_HEADERS]
+        raw = [header for header in raw if header not in handshake]
+    url = split_url(scheme, authority, target)
+    hop = rules.hop(Request(method, url, raw, _SOME_BODY if has_body else b""), previous, Caps())
+    kept = [
+        (name, decodable(value) if decodes and name.lower() == b"accept-encoding" else value)
+        for name, value in hop.request.headers + handshake
+    ]
+    return hop, None if kept == given else _as_text(kept)
 
 
 class Chain:
     """The middleware of one call, made anew for each so that it can remember the last hop."""
 
     attempt: Attempt | None = None  # the latest
+    authorization: str | None = None  # from the `user:password@` of the first URL
     _redirected: Hop | None = None  # the last hop that a redirect answered
 
     def __init__(
-        self, rules: SessionRules, caps: Caps, follows: bool, decodes: bool, is_websocket: bool
+        self, rules: SessionRules, caps: Caps, decodes: bool, options: Mapping[str, Any]
     ) -> None:
-        self._rules, self._caps = rules, caps
-        self._follows, self._decodes, self._is_websocket = follows, decodes, is_websocket
+        self._rules, self._caps, self._decodes = rules, caps, decodes
+        self._follows = options.get("allow_redirects", True)
+        # How ws_connect calls. Headers alone cannot say so, as the URL's author may choose them.
+        self._is_websocket = options.get("read_until_eof") is False and (
+            hdrs.SEC_WEBSOCKET_KEY in (options.get("headers") or ())
+        )
         seconds = caps.budget_seconds
         self._deadline = inf if seconds is None else monotonic() + seconds
 
@@ -88,32 +126,41 @@ class Chain:
         return response
 
     def _checked(self, request: aiohttp.ClientRequest) -> Hop:
-        """Apply the rules, and leave the request with the headers that they let through."""
-        theirs, headers, rules = request.url, request.headers, self._rules
-        scheme = theirs.scheme
-        raw = [
-            (name.encode(), value.encode("utf-8", "surrogateescape"))
-            for name, value in headers.items()
-        ]
-        handshake = []
-        if self._is_websocket:
-            scheme = _HTTP_SCHEMES.get(scheme, scheme)
-            handshake = [header for header in raw if header[0].lower() in _HANDSHAKE_HEADERS]
-            raw = [header for header in raw if header not in handshake]
-        url = split_url(scheme, theirs.raw_authority, theirs.raw_path_qs)
-        body = _SOME_BODY if request.body and request.body.size != 0 else b""
-        hop = rules.chain.hop(Request(request.method, url, raw, body), self._redirected, self._caps)
-        if self._redirected is None:
-            hop.budget.deadline = self._deadline  # a middleware may have waited, or be retrying
-        rules.route.check(url)
+        """Apply the rules, and leave the request with the headers that they let through.
+
+        The policy is left to `dial`: the pool is this session's alone, so a kept connection to a
+        host and port has passed it.
+        """
+        theirs, headers, previous = request.url, request.headers, self._redirected
+        if self.authorization is not None:
+            headers.setdefault(hdrs.AUTHORIZATION, self.authorization)
+        method, fields = request.method, tuple(headers.items())
+        head = (
+            method,
+            theirs.scheme,
+            theirs.raw_authority,
+            fields,
+            self._is_websocket,
+            self._decodes,
+        )
+        if previous is None:
+            hop, kept = self._rules.first_verdict(head)
+            origin = hop.request.url
+            url = Url(*origin[:5], theirs.raw_path_qs, *origin[6:])
+            budget = Budget(self._caps, url)
+            budget.deadline = self._deadline  # a middleware may have waited, or be retrying
+            hop = Hop(Request(method, url, []), budget, 1, False, hop.stripped)
+        else:
+            has_body = bool(request.body and request.body.size != 0)
+            hop, kept = _verdict(self._rules.chain, head, theirs.raw_path_qs, previous, has_body)
+            url = hop.request.url
         if request.server_hostname not in (None, url.name, url.host) and not hop.has_left:
             why = "its server_hostname names another host than its URL."
             raise url.refusal(Reason.UNSAFE_REQUEST, why)
-        if hop.stripped:
+        hop.budget.until(Phase.POOL)  # nothing is sent once the deadline has passed
+        if kept is not None:
             headers.clear()
-            headers.extend(_as_text(hop.request.headers + handshake))
-        if self._decodes and (offers := headers.get(hdrs.ACCEPT_ENCODING)):
-            headers[hdrs.ACCEPT_ENCODING] = decodable(offers.encode()).decode()
+            headers.extend(kept)
         return hop
 
     async def _send_by_proxy(

@@ -6,30 +6,28 @@ This is no `TCPConnector`, so aiohttp's resolver, DNS cache and proxy code are n
 from __future__ import annotations
 
 import asyncio
-import socket
 import ssl
-from collections.abc import Awaitable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from copy import copy
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import httpx
 
 from safefetch.adapters.aiohttp_errors import connect_error
 from safefetch.adapters.aiohttp_protocol import Attempt, LimitedProtocol
+from safefetch.adapters.aiohttp_tls import TlsProtocol
 from safefetch.decisions import report_allow
 from safefetch.errors import Blocked, Phase, needs_extra
 from safefetch.net.backend import Backend
-from safefetch.net.dial import Route, judge, network_error
+from safefetch.net.dial import Route, judge
 from safefetch.net.resolver import system_resolver
-from safefetch.net.runtimes import Runtime, TimeUp
+from safefetch.net.runtimes import Runtime
 from safefetch.net.runtimes.on_asyncio import RUNTIME
-from safefetch.net.stream import READ_SIZE, SocketStream, Stream
-from safefetch.net.tls import handshake_hint
-from safefetch.net.trust import context_for, without_certificate, without_name_check
+from safefetch.net.tls import TlsStream
+from safefetch.net.trust import context_for, without_certificate
 from safefetch.net.upstream import Upstreams
 from safefetch.rules.budget import Budget
 from safefetch.rules.url import Url
@@ -105,13 +103,6 @@ class GuardedConnector(aiohttp.BaseConnector):
     def __init__(self, context: ssl.SSLContext, **pool_settings: Any) -> None:
         super().__init__(**pool_settings)
         self._context = context
-        self._relays: set[asyncio.Task[None]] = set()
-
-    def close(self, *, abort_ssl: bool = True) -> Awaitable[None]:
-        """As `TCPConnector` does, without waiting for servers to end their TLS sessions."""
-        for relay in self._relays:
-            relay.cancel()
-        return super().close(abort_ssl=abort_ssl)
 
     async def connect(
         self, req: aiohttp.ClientRequest, traces: list[Trace], timeout: aiohttp.ClientTimeout
@@ -155,35 +146,19 @@ class GuardedConnector(aiohttp.BaseConnector):
         on_allow = partial(report_allow, attempt.on_decision)
         backend = Backend(route, RUNTIME, budget, on_allow, whole=request.proxy is not None)
         opened = await backend.connect_tcp(url.host, url.port, timeout)
-        if context and "_" in url.name and without_name_check(context):
-            # asyncio would not let a wildcard cover my_blog.example.com, as browsers do.
+        layers = [opened.stream] if isinstance(opened.stream, TlsStream) else []  # to a proxy
+        if context is not None:
             await opened.start_tls(context, url.name, timeout)
-            context = None
-        loop, stream = asyncio.get_running_loop(), opened.stream
-        protocol = LimitedProtocol(loop, attempt)
-        protocol.address = stream.address
-        sock = stream.socket if isinstance(stream, SocketStream) else self._relayed(stream)
-        name = url.name if context else None
-        try:
-            until = budget.until(Phase.TLS, timeout)
-        except Blocked:
-            sock.close()
-            raise
-        try:
-            start = loop.create_connection(
-                lambda: protocol, sock=sock, ssl=context, server_hostname=name
-            )
-            transport, _ = await (RUNTIME.finish(start, until) if context else start)
-        except TimeUp:
-            raise budget.out_of_time(Phase.TLS, until) from None
-        except OSError as error:
-            what = f"TLS with {url.shown} failed"
-            raise network_error(Phase.TLS, what, error, handshake_hint(error)) from error
-        if isinstance(request.ssl, aiohttp.Fingerprint):
+            layers.insert(0, cast(TlsStream, opened.stream))
+        loop = asyncio.get_running_loop()
+        protocol = LimitedProtocol(loop, attempt, opened.stream.address)
+        outermost = TlsProtocol(protocol, layers) if layers else protocol
+        await loop.create_connection(lambda: outermost, sock=opened.stream.socket)
+        if context is not None and isinstance(request.ssl, aiohttp.Fingerprint):
             try:
-                request.ssl.check(transport)
+                request.ssl.check(cast(asyncio.Transport, protocol.transport))
             except BaseException:
-                transport.abort()
+                protocol.abort()
                 raise
         return protocol
 
@@ -198,30 +173,3 @@ class GuardedConnector(aiohttp.BaseConnector):
         context = without_certificate(context) if attempt.hop.has_left else context
         context.set_alpn_protocols(["http/1.1"])  # some servers hang up on no offer
         return context
-
-    def _relayed(self, stream: Stream) -> socket.socket:
-        """A socket that leads to `stream`. asyncio cannot take over a TLS session under way."""
-        try:
-            ours, theirs = socket.socketpair()
-        except OSError:
-            stream.close()
-            raise
-        ours.setblocking(False)
-        near = SocketStream(ours, RUNTIME)
-        for source, sink in (near, stream), (stream, near):
-            relay = asyncio.create_task(_relay(source, sink))
-            self._relays.add(relay)
-            relay.add_done_callback(self._relays.discard)
-            relay.add_done_callback(partial(_close_both, source, sink))
-        return theirs
-
-
-async def _relay(source: Stream, sink: Stream) -> None:
-    with suppress(OSError):
-        while data := bytes(await source.borrow(inf, READ_SIZE)):
-            await sink.write(data, inf)
-
-
-def _close_both(one: Stream, other: Stream, _relay: object) -> None:
-    one.close()
-    other.close()

@@ -77,7 +77,7 @@ def connect_error(error: httpx.RequestError, request: aiohttp.ClientRequest) -> 
     kind = aiohttp.ClientConnectorError
     if isinstance(error, httpx.ProxyError):
         kind = aiohttp.ClientProxyConnectionError
-    elif isinstance(cause, ssl.SSLError):
+    elif isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError):
         kind = aiohttp.ClientConnectorSSLError
     elif phase_of(error) is Phase.LOOKUP:
         kind = aiohttp.ClientConnectorDNSError

@@ -77,12 +77,12 @@ class Attempt:
 class LimitedProtocol(ResponseHandler):
     """aiohttp's protocol, which alone would read 1xx replies and chunk extensions for ever."""
 
-    address: str | None = None
-    attempt: Attempt  # the one that is using the connection, or used it last
-
-    def __init__(self, loop: asyncio.AbstractEventLoop, attempt: Attempt) -> None:
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, attempt: Attempt, address: str | None
+    ) -> None:
         super().__init__(loop)
-        self.attempt = attempt
+        self.attempt = attempt  # the one that is using the connection, or used it last
+        self.address = address
 
     def data_received(self, data: bytes) -> None:
         # Judged before the parser takes more, since by then it has finished with the last piece.
@@ -108,6 +108,13 @@ class LimitedProtocol(ResponseHandler):
             except Blocked as error:
                 return self._cut(error)
         return super().feed_data(data, size)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        """aiohttp would take a reset, or damaged TLS, for the end of a body that has no length."""
+        if exc is not None and (body := self.attempt.body) is not None and not body.is_eof():
+            message = f"The connection was lost before the end of the body: {exc}"
+            body.set_exception(aiohttp.ClientPayloadError(message))
+        super().connection_lost(exc)
 
     def close(self) -> None:
         """At once: asyncio would keep the socket until the server had read all of an upload."""
