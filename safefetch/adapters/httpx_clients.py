@@ -1,6 +1,5 @@
 """The clients, apart from whether they extend httpx's classes or httpx2's."""
 
-import copy
 from collections.abc import Callable, Mapping
 from http.cookiejar import CookieJar
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypedDict, Unpack
@@ -151,10 +150,20 @@ class GuardedClient:
             return None
 
         def _build_redirect_request(self, request, response):
-            without_cookies = copy.copy(self)
-            without_cookies.cookies = None
-            build = super(GuardedClient, without_cookies)._build_redirect_request
-            return self._add_cookies(build(request, response))
+            build = super()._build_redirect_request.__func__
+            return self._add_cookies(build(_WithoutCookies(self), request, response))
+
+
+class _WithoutCookies:
+    """A client as httpx's own methods see it, but for its jar."""
+
+    cookies = None
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
 
 
 def _wrapped(transport: Transport, wrap: Callable[[Any], Any]) -> Any:

@@ -99,6 +99,9 @@ class SafeAdapter(HTTPAdapter):
         has_own_proxy = self.settings.get("proxy") is not None
         if proxies and not has_own_proxy and (proxy := select_proxy(request.url or "", proxies)):
             changes["proxy"] = prepend_scheme_if_needed(proxy, "http")
+        trust = changes.get("verify", self.settings.get("verify", True))
+        if cert and not isinstance(trust, bool | str | os.PathLike):
+            raise TypeError("cert= would stay in the context given as verify=; load it yourself")
         try:
             engine = self._guard.engine_with(changes)
         except ValueError as error:
@@ -249,12 +252,12 @@ class Session(requests.Session):
                 "any other would replace its guard; for retries, pass Session(max_retries=...)"
             )
 
-    def _with_cookies_for(self, url: str) -> Session:
+    def _with_cookies_for(self, url: str) -> requests.Session:
         """A stand-in that has only this host's cookies, as requests copies all that it is given."""
         if not self.cookies._cookies:  # type: ignore[attr-defined]
             return self
-        stand_in = object.__new__(type(self))
-        vars(stand_in).update(vars(self), cookies=RequestsCookieJar())
+        stand_in = object.__new__(requests.Session)
+        vars(stand_in).update(vars(self), cookies=RequestsCookieJar(), trust_env=False)
         for cookie in cookies_for(self.cookies, _cookie_host(url)):
             stand_in.cookies.set_cookie(cookie)
         return stand_in

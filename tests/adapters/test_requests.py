@@ -206,6 +206,7 @@ def test_the_environment_cannot_route_round_the_session(
     for name in ("http_proxy", "ALL_PROXY"):
         monkeypatch.setenv(name, f"http://{internal.address}:{internal.port}")
     session.trust_env = True
+    session.cookies.set("a", "1")
     session.get(www.serve(redirect(other.url)))
     assert not any("authorization" in seen.headers for seen in www.requests + other.requests)
     assert internal.connections == 0
@@ -252,6 +253,8 @@ def test_verify_and_cert_by_call_session_and_variable(origins, ca_file, tmp_path
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", requests.certs.where())
     with Session(**origins.settings()) as session:
         assert session.get(www.url).ok
+        with pytest.raises(TypeError, match="would stay in the context"):
+            session.get(www.url, cert=str(cert))
 
 
 def test_retries_skip_refusals_streams_and_waits_past_the_deadline(origins, www):
