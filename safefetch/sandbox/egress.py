@@ -61,8 +61,12 @@ class Egress:
         self._traffic_lock = threading.Lock()
 
     def start(self, sockets: Sockets) -> None:
-        """`close` must follow, even if this raises."""
-        self._thread.start()
+        """Serve these sockets, and close them in the end. `close` must follow, even on an error."""
+        try:
+            self._thread.start()
+        except BaseException:
+            sockets.close()
+            raise
         self._thread.call(self._serve(sockets))
 
     def take_traffic(self) -> Traffic:
@@ -85,13 +89,22 @@ class Egress:
 
     async def _serve(self, sockets: Sockets) -> None:
         self._clock = time.pthread_getcpuclockid(threading.get_ident())
+        self._lookups = asyncio.create_task(self._answer_lookups(sockets))
         proxy = self._thread.proxy
         await proxy.start(sockets.proxy)
         for listener in sockets.direct:
             await proxy.start(listener, destination=self._destination)
-        # Its owner closes this socket, after the loop has ended.
+
+    async def _answer_lookups(self, sockets: Sockets) -> None:
+        """Until the thread ends, which cancels it after the proxy has closed."""
+        loop = asyncio.get_running_loop()
         sockets.dns.setblocking(False)
-        asyncio.get_running_loop().add_reader(sockets.dns, self._name_server.answer, sockets.dns)
+        try:
+            loop.add_reader(sockets.dns, self._name_server.answer, sockets.dns)
+            await loop.create_future()
+        finally:
+            loop.remove_reader(sockets.dns)
+            sockets.close()
 
     def _destination(self, address: str, port: int) -> str | None:
         host = self.network.host_at(address, port)

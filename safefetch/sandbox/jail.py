@@ -21,7 +21,7 @@ from collections.abc import Mapping, Sequence
 from safefetch.sandbox import command, hierarchy, remedies
 from safefetch.sandbox.cgroup import Cgroup
 from safefetch.sandbox.descriptors import Descriptors, pipe
-from safefetch.sandbox.network import Network
+from safefetch.sandbox.network import Network, Sockets
 from safefetch.sandbox.python_environment import PythonEnvironment
 from safefetch.sandbox.quotas import Quotas
 
@@ -56,6 +56,7 @@ class Jail:
         self._watchdog: subprocess.Popen[bytes] | None = None
         self._cleanup = contextlib.ExitStack()
         self._monitors: set[int] = set()
+        self._sockets: Sockets | None = None
 
     def start(
         self,
@@ -151,9 +152,7 @@ class Jail:
         directory, *sockets = memoryview(received[socket.SCM_RIGHTS]).cast("i")
         self.scratch = self._descriptors.keep(directory)
         if network is not None:
-            self.sockets = network.bind(sockets)
-            for each in self.sockets.all():
-                self._cleanup.enter_context(each)
+            self._sockets = network.bind(sockets)
         first_pid, _, _ = _CREDENTIALS.unpack(received[socket.SCM_CREDENTIALS])
         self.cgroup.gather(first_pid)
         self._permanent = self.cgroup.processes()
@@ -162,6 +161,12 @@ class Jail:
         self._monitors = self._permanent - {first_pid}
         for stream in (self.stdout, self.stderr):
             read_ready(stream, 65536)  # a warning from the interpreter's start is no cell's output
+
+    def take_sockets(self) -> Sockets:
+        """The listeners of the sandbox's network, which are from now on the caller's to close."""
+        sockets, self._sockets = self._sockets, None
+        assert sockets is not None
+        return sockets
 
     def wake(self) -> None:
         """Let the sandbox run, with a new interpreter if it has none."""
@@ -208,6 +213,8 @@ class Jail:
         self._process.wait()
 
     def close(self) -> None:
+        if self._sockets is not None:
+            self.take_sockets().close()
         self._cleanup.close()
 
 

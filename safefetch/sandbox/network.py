@@ -20,6 +20,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from safefetch.rules import placeholders
+from safefetch.rules.addresses import parse_address
 from safefetch.rules.patterns import Pattern, parse_pattern
 from safefetch.rules.policy import Policy
 from safefetch.rules.url import Url, origin_url
@@ -48,6 +49,10 @@ class Sockets(NamedTuple):
 
     def all(self) -> list[socket.socket]:
         return [self.proxy, self.dns, *self.direct]
+
+    def close(self) -> None:
+        for each in self.all():
+            each.close()
 
 
 class Network:
@@ -134,8 +139,10 @@ class Network:
 
     def host_at(self, address: str, port: int) -> str | None:
         """The host outside that a connection to this address means, if there is one."""
-        if address == _LOOPBACK and self._opens(url_of("localhost", port)):
-            return "localhost"
+        if address == _LOOPBACK:
+            by_name = url_of("localhost", port)
+            if self._opens(by_name) or (address not in self._literals and self._lists(by_name)):
+                return "localhost"
         return address if address in self._literals else self._hosts.get(address)
 
     def is_listening(self, address: str, port: int) -> bool:
@@ -184,12 +191,15 @@ class Network:
         variables = {"http_proxy": url, "https_proxy": url, "no_proxy": ",".join(own)}
         return variables | {name.upper(): value for name, value in variables.items()}
 
+    def _lists(self, url: Url) -> bool:
+        listed = self.policy.index.allow_hosts
+        return listed is not None and listed.matches(url)
+
     def _opens(self, url: Url) -> bool:
-        """Whether the policy lists this loopback destination. The proxy still judges it."""
+        """Whether the policy opens this loopback destination. The proxy still judges it."""
         index = self.policy.index
-        address = url.address or url_of(_LOOPBACK, url.port).address
-        assert index.allow_hosts is not None and address is not None
-        return index.allow_hosts.matches(url) and (
+        address = url.address or parse_address(_LOOPBACK)
+        return self._lists(url) and (
             index.allow_private_hosts.matches(url) or address.number in index.allow_networks
         )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from safefetch import Decision
+from safefetch.decisions import Decision
 
 MAX_KEPT = 1000
 OTHER = "other"

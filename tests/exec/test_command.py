@@ -82,7 +82,7 @@ def test_it_stops_and_goes_on_with_its_job(run):
 
 def test_nohup_and_the_umask_hold_and_closed_streams_do_no_harm(run):
     inner = run.command(*shell("kill -HUP $$; cat; umask"))
-    outer = ["sh", "-c", 'trap "" HUP; umask 027; exec "$@" <&- 2>&-', "sh", *inner]
+    outer = ["sh", "-c", 'trap "" HUP CHLD; umask 027; exec "$@" <&- 2>&-', "sh", *inner]
     assert subprocess.check_output(outer, **run.options()) == b"0027\n"
 
 
@@ -135,11 +135,12 @@ def test_nothing_runs_where_it_cannot_be_confined(run):
     ("flag", "limit", "code"),
     [
         ("--wall-seconds", 0.2, "import time; time.sleep(30)"),
+        ("--wall-seconds", 0.5, "import signal; signal.raise_signal(signal.SIGTSTP)"),
         ("--cpu-seconds", 0.3, "import time\nwhile time.process_time() < 20: pass"),
         ("--memory-bytes", 48 << 20, "b'x' * (200 << 20)"),
         ("--processes", 3, "import subprocess as s\nfor _ in range(6): s.Popen(['sleep', '9'])"),
     ],
-    ids=["wall", "cpu", "memory", "processes"],
+    ids=["wall", "wall while stopped", "cpu", "memory", "processes"],
 )
 def test_a_quota_stops_it(run, flag, limit, code):
     done = run(flag, limit, *python(code))

@@ -136,11 +136,11 @@ def test_its_own_unix_sockets_work(run):
     assert output(run(*python(code))) == "[1]"
 
 
-@pytest.mark.skipif(landlock_version() < 3, reason="needs Landlock 3")
-def test_a_file_given_as_input_cannot_be_written(run):
+@pytest.mark.parametrize("landlock", [None, 0], ids=["this kernel", "no Landlock"])
+def test_a_file_given_as_input_cannot_be_written(run, landlock):
+    run.landlock = landlock
     with open(run.home / "secret") as given:
-        done = run(*shell("cat; echo x >/dev/stdin"), stdin=given)
-    assert (done.stdout, done.stderr.count("Permission denied")) == ("the secret", 1)
+        assert run(*shell("cat; echo x >/dev/stdin"), stdin=given).stdout == "the secret"
     assert (run.home / "secret").read_text() == "the secret"
 
 

@@ -25,11 +25,12 @@ CLIENTS = {
     "node": ["node", "-e", FETCH],
 }
 RAW = """
-    import socket, sys
-    for target in sys.argv[1:]:
-        host, port = target.split(":")
-        try: print(socket.create_connection((host, int(port)), 30).recv(99).decode() or "empty")
-        except OSError as error: print(type(error).__name__)
+import socket, sys
+assert socket.if_nameindex() == [(1, "lo")]  # so no address can lead anywhere
+for target in sys.argv[1:]:
+    host, port = target.split(":")
+    try: print(socket.create_connection((host, int(port)), 30).recv(99).decode() or "empty")
+    except OSError as error: print(type(error).__name__)
 """
 needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 
@@ -101,11 +102,7 @@ def test_any_protocol_works_on_a_listed_port_and_no_other(run_as_either, origins
 
 
 def test_a_literal_address_fails_at_once_and_is_reported(run_as_either):
-    # These are only ever handed to a process whose network holds nothing but loopback.
-    code = "import socket\nassert socket.if_nameindex() == [(1, 'lo')]\n" + RAW.replace(
-        "\n    ", "\n"
-    )
-    done = run_as_either(*python(code, "192.0.2.1:443", "192.0.2.1:5432"))
+    done = run_as_either(*python(RAW, "192.0.2.1:443", "192.0.2.1:5432"))
     assert done.stdout.split() == ["ConnectionRefusedError"] * 2
     assert [line.rpartition(": ")[2] for line in said(done)] == [
         f"--allow-host {entry} --allow-private-host {entry}"
@@ -118,6 +115,13 @@ def test_a_port_of_the_hosts_own_can_be_listed(run, origins, greeter, host):
     origins.dns["localhost"] = [origins.PUBLIC]
     target = f"{host}:{greeter.port}"
     assert output(run("--allow-private-host", target, *python(RAW, target))) == "220"
+
+
+def test_listing_localhost_does_not_open_it(run, origins):
+    target = f"localhost:{(origin := origins.start()).port}"
+    done = run("--allow-host", target, *python(RAW, target))
+    assert said(done)[0].endswith(f"it: --allow-private-host {target}")
+    assert origin.connections == 0
 
 
 def test_what_it_sends_just_before_it_ends_arrives(run, greeter):
@@ -187,6 +191,23 @@ def test_report_only_lists_flags_that_then_suffice(run, origins):
     ]
     assert run(*shlex.split(flags), *listing(), *shell(script)).stdout == "hello\n" * 2
     assert internal.connections == 0
+
+
+def test_a_websocket_works_with_and_without_the_proxy_variables(run, origins):
+    servers = pytest.importorskip("websockets.sync.server")
+    code = """
+        import sys, websockets.sync.client
+        for proxy in (True, None):
+            with websockets.sync.client.connect(sys.argv[1], proxy=proxy) as client:
+                client.send("echo")
+                print(client.recv())
+    """
+    with servers.serve(lambda peer: peer.send(peer.recv()), origins.PUBLIC, 0) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        origins.dns["ws.site.test"], port = [origins.PUBLIC], server.socket.getsockname()[1]
+        flags = ["--allow-host=ws.site.test", f"--allow-port={port}", *listing()]
+        done = run(*flags, *python(code, f"ws://ws.site.test:{port}/"))
+    assert output(done).split() == ["echo", "echo"]
 
 
 def test_git_and_pip(run, origins):

@@ -181,7 +181,7 @@ def test_abandoned_lookups_count_against_the_sandbox_until_they_end(start, origi
     code = """
         import socket, time
         for n in range(48):
-            source = ("127.0.0.1", 0)
+            source = (f"127.1.0.{n + 1}", 0)  # each could pass for another client
             target = [("127.0.0.1", 3128), (f"www.silent-{n}.test", 80)][n % 2]
             with socket.create_connection(target, source_address=source) as client:
                 client.sendall(b"CONNECT www.silent-%d.test:443 HTTP/1.1\\r\\n\\r\\n" % n)

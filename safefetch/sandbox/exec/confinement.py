@@ -246,6 +246,13 @@ def _stream(lent: Descriptors, number: int, terminal: int | None) -> int | None:
     status = os.fstat(number)
     if stat.S_ISDIR(status.st_mode):  # it would be a way to files outside
         raise ValueError("a standard stream is a directory")
+    is_file = stat.S_ISREG(status.st_mode) or stat.S_ISBLK(status.st_mode)
+    if number == 0 and is_file and not restrictions.protects_input():
+        cat = command.find_program("cat", "install coreutils")
+        with Descriptors() as its:  # it ends with the file, or when the command has gone
+            readable, writable = pipe(lent, its)
+            subprocess.Popen([cat], stdout=writable, stderr=subprocess.DEVNULL, process_group=0)
+        return readable
     is_null = stat.S_ISCHR(status.st_mode) and status.st_rdev == os.stat(os.devnull).st_rdev
     return None if is_null else _lend(lent, number)
 

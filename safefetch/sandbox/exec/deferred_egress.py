@@ -17,7 +17,7 @@ from safefetch.sandbox.network import Network, Sockets
 if TYPE_CHECKING:
     from safefetch.sandbox.egress import Egress
 
-_HEAD_START_MS = 20
+_HEAD_START_MS = 50
 _DELIVERY_SECONDS = 30
 # A database session or an ssh connection may be silent for as long as its command runs.
 _FOREVER_SECONDS = 10.0**9
@@ -93,8 +93,7 @@ class DeferredEgress:
                 self._is_serving = True
         except Exception as error:
             self._on_failure(f"the proxy did not start, so nothing can be reached: {error}")
-            for each in self._sockets.all():
-                each.close()
+            self._sockets.close()
 
     def _load(self) -> Egress:
         from safefetch.proxy import Access, Limits

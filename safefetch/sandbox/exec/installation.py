@@ -12,6 +12,12 @@ _VERSION_MANAGER_ENTRIES = (
     *("bin", "installs", "lib", "libexec", "plugins", "shims", "version", "versions"),
     *("nodenv.d", "pyenv.d", "rbenv.d"),
 )
+# What a toolchain needs besides, by a path that only its kind of prefix holds: Go, Java, rustup.
+_TOOLCHAIN_ENTRIES = {
+    "pkg/tool": ("go.env", "pkg", "src", "VERSION"),
+    "lib/jvm.cfg": ("conf", "release"),
+    "bin/rustup": ("../.rustup",),
+}
 
 
 def paths_for(programs: list[str], homes: set[str]) -> Iterator[str]:
@@ -53,6 +59,9 @@ def _libraries_beside(folder: str, homes: set[str]) -> Iterator[str]:
         yield from _plain_entries(prefix, ("lib",))
     else:
         yield from _plain_entries(prefix, _PREFIX_ENTRIES)
+        for sign, entries in _TOOLCHAIN_ENTRIES.items():
+            if os.path.exists(f"{prefix}/{sign}"):
+                yield from _plain_entries(prefix, entries)
 
 
 def _plain_entries(prefix: str, names: tuple[str, ...]) -> Iterator[str]:

@@ -14,14 +14,11 @@ from safefetch.sandbox.exec import installation
 
 READ, WRITE, EMPTY = "--ro-bind", "--bind", "--tmpfs"
 
-# What compilers, shells, git, ssh and Java need beyond `view.system_paths`. Not the whole of
-# /etc, where tokens are kept too.
+# What compilers, Java, OpenSSL and ssh need beyond `view.system_paths`. Not the whole of /etc,
+# where tokens are kept too.
 _MORE_OF_THE_SYSTEM = """
-    /usr/include /usr/local/include /lib32 /usr/lib32 /sys/devices/system/cpu
-    /etc/debian_version /etc/inputrc /etc/ld.so.conf /etc/ld.so.conf.d /etc/locale.alias
-    /etc/localtime /etc/lsb-release /etc/magic /etc/manpath.config /etc/perl /etc/python3*
-    /etc/java* /etc/pki/java /etc/pki/tls/openssl.cnf /etc/ssl/openssl.cnf /etc/shells
-    /etc/ssh/ssh_known_hosts /etc/terminfo /etc/timezone /etc/vim
+    /usr/include /usr/local/include /lib32 /usr/lib32 /sys/devices/system/cpu /etc/localtime
+    /etc/java* /etc/pki/java /etc/pki/tls/openssl.cnf /etc/ssl/openssl.cnf /etc/ssh/ssh_known_hosts
 """
 _SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")
 _SPARE_HOME = "/sandbox.home"

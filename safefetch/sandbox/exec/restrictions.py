@@ -52,6 +52,11 @@ def landlock_version() -> int:
         return 0
 
 
+def protects_input() -> bool:
+    """Whether the kernel can keep a command from changing a file that is open for its input."""
+    return landlock_version() >= _RIGHTS[_TRUNCATE]
+
+
 def for_init(writable: Iterable[str], streams: Iterable[int]) -> dict[str, object]:
     """The part of init's orders that restricts it.
 

@@ -15,7 +15,10 @@ from safefetch.sandbox.exec.deferred_egress import DeferredEgress
 from safefetch.sandbox.exec.terminal import Terminal
 
 # A terminal sends these to a whole job. The others are meant for one process.
-_FOR_THE_GROUP = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGWINCH)
+_FOR_THE_GROUP = (
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT),
+    *(signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH),
+)
 _FOR_THE_COMMAND = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGABRT)
 _QUOTA_POLL_MS = 20
 _TERMINAL_POLL_MS = 200  # nothing tells a running job that it has come to the foreground
@@ -44,6 +47,7 @@ class Supervisor:
         self._confinement = Confinement(job)
         self._awaits_terminal = False  # the command is stopped until it can have it
         self._is_foreground = False  # on its own terminal
+        self._was_told_to_stop = False
         _open_closed_streams()
         streams = [number for number in range(3) if os.isatty(number)]
         self.terminal = Terminal(streams) if streams else None
@@ -57,6 +61,7 @@ class Supervisor:
         with contextlib.ExitStack() as stack:
             signals = _catch_signals()
             stack.callback(self._egress.close)
+            stack.callback(_release_signals)  # so that the wait for delivery can be cut short
             if self.terminal is not None:
                 stack.callback(self.terminal.give_back)
             stack.callback(self._confinement.close)
@@ -98,6 +103,7 @@ class Supervisor:
             self.terminal.copy_size()
             if self._is_foreground:
                 return
+        self._was_told_to_stop |= number == signal.SIGTSTP
         target = init.TO_GROUP if number in _FOR_THE_GROUP else init.TO_COMMAND
         self._confinement.send_signal(target, number)
         if self._awaits_terminal:  # or it would never get the signal
@@ -122,8 +128,9 @@ class Supervisor:
     def _on_stop(self, number: int) -> None:
         """Stop as the command did, so that the caller's shell sees it, and then go on with it."""
         terminal, cgroup = self.terminal, self._confinement.cgroup
-        if terminal is None and number != signal.SIGTSTP:
-            return  # something inside stopped it, and will start it again
+        if terminal is None and not self._was_told_to_stop:
+            return  # no shell would start us again, and we must be there when its time is up
+        self._was_told_to_stop = False
         if terminal is not None and number in (signal.SIGTTIN, signal.SIGTTOU):
             terminal.is_wanted = True
             self._is_foreground, self._awaits_terminal = False, True
@@ -166,7 +173,14 @@ def _catch_signals() -> int:
     for number in (*_FOR_THE_GROUP, *_FOR_THE_COMMAND):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # left ignored, no child could be waited for
     return readable
+
+
+def _release_signals() -> None:
+    for number in (*_FOR_THE_GROUP, *_FOR_THE_COMMAND):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _open_closed_streams() -> None:
