@@ -59,7 +59,7 @@ class Cell:
 
         self._exceeded: QuotaName | None = None
         self._exit_code = -int(signal.SIGKILL)
-        self._interrupted = self._state_lost = False
+        self._interrupted = self._state_lost = self._has_ended = False
         self._kill_at = inf  # in wall seconds; finite once the cell is to stop
         self._group_to_signal: int | None = None  # known once it has started; None again once sent
 
@@ -80,16 +80,16 @@ class Cell:
     ) -> None:
         """The two functions are asked at least every 20 ms whether to kill or interrupt it."""
         request = memoryview(messages.encode_request(self._number, source))
-        is_finished = False
         try:
             self._jail.wake()
-            with contextlib.suppress(messages.BadMessage):
+            with contextlib.suppress(messages.BadReply):
                 if outcome := self._watch(request, cancelled, interrupted):
                     self._freeze_and_settle(outcome)
-                    is_finished = not self._is_out_of_memory()
-        finally:
-            if not is_finished:
-                uninterrupted(self._kill)
+                    self._has_ended = not self._is_out_of_memory()
+            self._kill_unless_ended()
+        except BaseException:  # also a KeyboardInterrupt that came just before that call
+            self._kill_unless_ended()
+            raise
         if self._live:
             self._live.finish()
 
@@ -220,10 +220,14 @@ class Cell:
                 if self._collect(descriptor, _PIPE_BYTES) < _PIPE_BYTES:
                     break
 
+    def _kill_unless_ended(self) -> None:
+        if not self._has_ended:
+            uninterrupted(self._kill)
+
     def _kill(self) -> None:
-        self._state_lost = True
+        self._has_ended = self._state_lost = True
         try:
-            with contextlib.suppress(messages.BadMessage):
+            with contextlib.suppress(messages.BadReply):
                 self._read_replies()  # an image that it showed just before
             exit_code = self._jail.end_interpreter()
             if self._jail.alive:

@@ -30,7 +30,7 @@ _LAST_LINES: dict[bytes, QuotaName] = {
 }
 
 
-class BadMessage(ValueError):
+class BadReply(ValueError):
     """Something inside the sandbox sent what the interpreter never would."""
 
 
@@ -55,7 +55,7 @@ def encode_request(cell: int, source: bytes) -> bytes:
 
 
 def parse_replies(data: bytes, cell: int) -> Iterator[tuple[int, bytes]]:
-    """The kind and data of each message about `cell`, or `BadMessage`.
+    """The kind and data of each message about `cell`, or `BadReply`.
 
     `data` is all that the pipe held. Each message was written whole, so none is partial.
     """
@@ -63,13 +63,13 @@ def parse_replies(data: bytes, cell: int) -> Iterator[tuple[int, bytes]]:
     while position < len(data):
         start = position + replies.HEAD.size
         if start > len(data):
-            raise BadMessage("a message has no head")
+            raise BadReply("a message has no head")
         kind, number, length = replies.HEAD.unpack_from(data, position)
         position = start + length
         if kind > replies.FINISHED or number > cell or position > len(data):
-            raise BadMessage("a message has a bad head")
+            raise BadReply("a message has a bad head")
         if length != _FIXED_LENGTHS.get(kind, length):
-            raise BadMessage("a message has the wrong length")
+            raise BadReply("a message has the wrong length")
         if number == cell:  # a thread may have been sending an image as an earlier cell ended
             yield kind, data[start:position]
 
@@ -77,7 +77,7 @@ def parse_replies(data: bytes, cell: int) -> Iterator[tuple[int, bytes]]:
 def parse_outcome(data: bytes) -> Outcome:
     exit_code, hint = replies.OUTCOME.unpack(data)
     if hint not in _HINTS:
-        raise BadMessage("a message has an unknown hint")
+        raise BadReply("a message has an unknown hint")
     return Outcome(exit_code, _HINTS[hint])
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safefetch.sandbox.inside import interpreter, replies
-from safefetch.sandbox.messages import BadMessage, Outcome, parse_outcome, parse_replies
+from safefetch.sandbox.messages import BadReply, Outcome, parse_outcome, parse_replies
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_what_is_left_from_an_earlier_cell_is_skipped(sent):
     [(2, replies.VALUE, b""), (1, 99, b""), (1, replies.STARTED, b""), (1, 6, b"\0\4")],
 )
 def test_values_that_the_interpreter_never_sends(sent, fields):
-    with pytest.raises(BadMessage):
+    with pytest.raises(BadReply):
         [parse_outcome(data) for _, data in parse_replies(sent(*fields), 1)]
 
 
@@ -59,7 +59,7 @@ def test_values_that_the_interpreter_never_sends(sent, fields):
 def test_any_bytes_give_whole_messages_or_bad_message(data):
     try:
         found = list(parse_replies(data, 1))
-    except BadMessage:
+    except BadReply:
         return
     assert sum(replies.HEAD.size + len(part) for _, part in found) <= len(data)
     assert all(kind <= replies.FINISHED for kind, _ in found)
