@@ -19,7 +19,7 @@ from safefetch.sandbox.output import OnOutput, Output
 from safefetch.sandbox.quotas import Quotas
 from safefetch.sandbox.result import Result
 from safefetch.sandbox.sandbox import Sandbox
-from safefetch.sandbox.settings import Options
+from safefetch.sandbox.settings import SandboxOptions
 
 T = TypeVar("T")
 
@@ -31,7 +31,10 @@ class AsyncSandbox:
     """
 
     def __init__(
-        self, policy: Policy | None = None, quotas: Quotas | None = None, **options: Unpack[Options]
+        self,
+        policy: Policy | None = None,
+        quotas: Quotas | None = None,
+        **options: Unpack[SandboxOptions],
     ) -> None:
         self._sandbox = Sandbox(policy, quotas, **options)
         self.id = self._sandbox.id

@@ -21,7 +21,7 @@ from safefetch.sandbox.traffic import Traffic
 from safefetch.settings import Resolver
 
 if TYPE_CHECKING:
-    from safefetch.sandbox.settings import Settings
+    from safefetch.sandbox.settings import SandboxSettings
 
 # The proxy's connections are the application's descriptors and memory, outside the cgroup.
 DEFAULT_LIMITS = Limits(max_connections=128, max_total_bytes=1 << 30)
@@ -128,7 +128,7 @@ class Egress:
             self._on_failure(str(fields["message"]))
 
 
-def egress_for(policy: Policy, settings: Settings) -> Egress:
+def egress_for(policy: Policy, settings: SandboxSettings) -> Egress:
     """The egress of a `Sandbox`."""
     return Egress(
         Network(policy),

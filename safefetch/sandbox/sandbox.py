@@ -24,7 +24,7 @@ from safefetch.sandbox.output import OnOutput
 from safefetch.sandbox.python_environment import find_environment
 from safefetch.sandbox.quotas import Quotas
 from safefetch.sandbox.result import AuditRecord, Result
-from safefetch.sandbox.settings import Options, Settings
+from safefetch.sandbox.settings import SandboxOptions, SandboxSettings
 from safefetch.sandbox.traffic import Traffic
 from safefetch.sandbox.uninterrupted import uninterrupted
 
@@ -64,10 +64,13 @@ class Sandbox:
     """
 
     def __init__(
-        self, policy: Policy | None = None, quotas: Quotas | None = None, **options: Unpack[Options]
+        self,
+        policy: Policy | None = None,
+        quotas: Quotas | None = None,
+        **options: Unpack[SandboxOptions],
     ) -> None:
         self.id = os.urandom(8).hex()
-        self._settings = Settings(policy=policy, quotas=quotas or Quotas(), **options)
+        self._settings = SandboxSettings(policy=policy, quotas=quotas or Quotas(), **options)
         self._jail: Jail | None = None
         self._release: weakref.finalize[..., Sandbox]
         self._egress: Egress | None = None

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Path = str | os.PathLike[str]
 
 
-class Options(TypedDict, total=False):
+class SandboxOptions(TypedDict, total=False):
     python: Path | None
     preload: Sequence[str]
     env: Mapping[str, str]
@@ -36,7 +36,7 @@ class Options(TypedDict, total=False):
 
 
 @dataclass(kw_only=True)
-class Settings:
+class SandboxSettings:
     policy: Policy | None
     quotas: Quotas
     python: Path | None = None
