@@ -60,12 +60,14 @@ class Channel:
         return data
 
     def write(self, data: bytes) -> None:
-        """A failure is left in the backlog, to be met on the next turn."""
+        """What fails is left in the backlog, so that the task is woken once more."""
+        if self.is_broken:
+            return
         try:
             sent = 0 if self.backlog else self.socket.send(data)
-        except OSError:
-            sent = 0
-        if sent < len(data) and not self.is_broken:
+        except OSError as error:  # a reset is reported only once, and a read would now see an end
+            sent, self.is_broken = 0, not isinstance(error, BlockingIOError)
+        if sent < len(data):
             self.backlog += data[sent:]
             self._poller.watch(self, self.watching | WRITE)
 

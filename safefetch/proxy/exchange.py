@@ -167,3 +167,5 @@ class PlainExchange:
             raise ErrorReply(502, "http_response_incomplete", why)
         if self._is_chunking:
             self._client.write(LAST_CHUNK)
+        else:
+            self._client.write_end()

@@ -62,9 +62,12 @@ def test_a_tunnel_that_the_proxy_cuts_is_reset_on_both_sides(start, raw, limit):
 
 @pytest.mark.parametrize("version", ["1.0", "1.1"])
 @pytest.mark.parametrize("is_reset", [False, True])
-def test_a_plain_reply_that_ends_with_its_connection(proxy, raw, version, is_reset):
+@pytest.mark.parametrize("half_closes", [False, True])
+def test_a_plain_reply_that_ends_with_its_connection(proxy, raw, version, is_reset, half_closes):
     sock = proxy.connect()
     sock.sendall(request(raw.url, version=version))
+    if half_closes:
+        sock.shutdown(socket.SHUT_WR)
     server = raw.accept_request()
     server.sendall(head() + b"half")
     sock.recv(1, socket.MSG_PEEK)

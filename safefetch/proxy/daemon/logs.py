@@ -11,6 +11,7 @@ import threading
 import time
 from functools import lru_cache
 from queue import SimpleQueue
+from stat import S_ISREG
 
 from safefetch.proxy.decision_log import FIELDS, Entry
 
@@ -54,8 +55,9 @@ class LineWriter:
         while (data := self._batches.get()) is not None:
             start = 0
             try:
+                most = len(data) if S_ISREG(os.fstat(self._descriptor).st_mode) else _ATOMIC_BYTES
                 while start < len(data):
-                    end = data.rfind(b"\n", start, start + _ATOMIC_BYTES) + 1
+                    end = data.rfind(b"\n", start, start + most) + 1
                     start += os.write(self._descriptor, data[start : end or len(data)])
             except OSError:
                 self._not_written += data.count(b"\n", start)
