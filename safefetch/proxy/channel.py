@@ -21,8 +21,9 @@ from safefetch.proxy.poller import READ, WRITE, Poller, SocketTask, Stop
 if sys.platform == "linux":
     import fcntl
 
+BULK_BYTES = 32 * 1024  # a read this large shows that splicing would pay
+SPLICE_BYTES = 256 * 1024
 _SMALL_READ_SIZE = 4096
-_SPLICE_BYTES = 256 * 1024
 _PIPE_BYTES = 1024 * 1024
 _NO_LINGER = struct.pack("hh" if sys.platform == "win32" else "ii", 1, 0)
 _SIOCOUTQNSD = 0x894B  # Linux: the bytes of a socket's buffer that have not left yet
@@ -47,7 +48,7 @@ class Channel:
         self.is_broken = False  # by a reset, so the end is not clean and writes are discarded
         self.is_mid_stream = False  # what it was sent has no framing: only a reset shows a cut
         self.reads_little = False  # in each turn, so that costly input delays nobody else
-        self.splice: Callable[[], bool] | None = None  # in place of reads, until it moves nothing
+        self.splice: Callable[[], int] | None = None  # in place of reads, until it moves nothing
         self.count, self.last_active = count, monotonic()
         self._poller, self._task, self._is_done_writing = poller, task, False
         self._receive: Callable[[int], bytes] = sock.recv
@@ -104,6 +105,8 @@ class Channel:
             if events != READ and self.watching & WRITE:
                 self._flush()
             if events != WRITE and self.watching & READ:
+                if self.splice is not None and self.splice():
+                    return
                 self._read()
         except (Exception, Stop) as error:
             self._task.stop(error.error if isinstance(error, Stop) else error)
@@ -113,8 +116,6 @@ class Channel:
             self._poller.watch(self, self.watching & WRITE)
 
     def _read(self) -> None:
-        if self.splice is not None and self.splice():
-            return
         self.splice = None
         try:
             data = self._receive(_SMALL_READ_SIZE if self.reads_little else READ_SIZE)
@@ -183,23 +184,25 @@ class Splicer:
     def __init__(self) -> None:
         self._pipe: tuple[int, ...] = ()
 
-    def move(self, source: Channel, sink: Channel) -> bool:
-        """Whether any bytes were moved. If not, an ordinary read finds out why."""
+    def move(self, source: Channel, sink: Channel) -> int:
+        """How many bytes were moved, up to `SPLICE_BYTES`. After none, a read finds out why."""
         if sys.platform != "linux" or sink.backlog or source.received:
-            return False
+            return 0
+        if isinstance(source, TlsChannel) or isinstance(sink, TlsChannel):
+            return 0
         try:
             if not self._pipe:
                 self._pipe = os.pipe()
                 with suppress(OSError):  # over the user's quota, it keeps the default size
                     fcntl.fcntl(self._pipe[0], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
             outlet, inlet = self._pipe
-            left = os.splice(source.descriptor, inlet, _SPLICE_BYTES, flags=os.SPLICE_F_NONBLOCK)
+            left = os.splice(source.descriptor, inlet, SPLICE_BYTES, flags=os.SPLICE_F_NONBLOCK)
         except OSError as error:
             # A socket reports a fault only once, and the next read would see a clean end.
             source.is_broken |= bool(self._pipe) and not isinstance(error, BlockingIOError)
-            return False
-        if not left:
-            return False
+            return 0
+        if not (moved := left):
+            return 0
         try:
             source.count(left)
             with suppress(OSError):
@@ -210,7 +213,7 @@ class Splicer:
         finally:
             if left:
                 self.close()
-        return True
+        return moved
 
     def close(self) -> None:
         pipe, self._pipe = self._pipe, ()

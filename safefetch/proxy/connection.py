@@ -26,6 +26,7 @@ from safefetch.proxy.channel import Channel, Splicer, channel_to
 from safefetch.proxy.checks import Authenticator, ClientChecks
 from safefetch.proxy.decision_log import DecisionLog, Subject
 from safefetch.proxy.exchange import NoResponse, PlainExchange
+from safefetch.proxy.idle_servers import IdleServers
 from safefetch.proxy.limits import Limits
 from safefetch.proxy.poller import Poller, SocketTask, Stop, next_event
 from safefetch.proxy.replies import ErrorReply, reply_for
@@ -35,21 +36,18 @@ from safefetch.rules.chain import IDEMPOTENT_METHODS
 from safefetch.rules.tunnels import check_site
 from safefetch.rules.url import Url
 
-# Connections to servers belong to one client connection, so no client gets another's bytes.
-MAX_IDLE_SERVERS = 4
-IDLE_SERVER_SECONDS = 30.0
 LINGER_SECONDS = 5.0
 QUIET_SECONDS = 1.0
 
 
 @dataclass(eq=False)
-class Shared:
+class ProxyState:
     """What the connections of one proxy have in common. A reload replaces the first two."""
 
     authenticator: Authenticator
     limits: Limits
     log: DecisionLog
-    slots: Slots[Connection] = field(default_factory=Slots)
+    slots: Slots[ProxyConnection] = field(default_factory=Slots)
     splicer: Splicer = field(default_factory=Splicer)
     bytes_up: int = 0
     bytes_down: int = 0
@@ -60,9 +58,9 @@ class _Reloaded(Exception):
     """The policy changed while a server was being dialled."""
 
 
-class Connection:
+class ProxyConnection:
     def __init__(
-        self, sock: socket.socket, peer: str, shared: Shared, poller: Poller, first: bytes = b""
+        self, sock: socket.socket, peer: str, shared: ProxyState, poller: Poller, first: bytes = b""
     ) -> None:
         """`first` is a CONNECT request that stands for the known destination of `sock`."""
         self._peer, self._shared, self._poller = peer, shared, poller
@@ -77,7 +75,7 @@ class Connection:
         self._tunnel: Tunnel | None = None
         self._requests = RequestParser(shared.limits.max_header_bytes)
         self._requests.buffer = first
-        self._idle_servers: dict[Url, Channel] = {}
+        self._idle_servers = IdleServers()
         self._task = SocketTask(self._serve())
         self.client = Channel(sock, poller, self._task, self._count_upload)
         self._started = self.client.last_active
@@ -87,7 +85,18 @@ class Connection:
         try:
             try:
                 shared.slots.admit(self)
-                await self._serve_requests()
+                deadline = self._started + shared.limits.header_seconds
+                while True:
+                    request = await self._next_request(deadline)
+                    url, path, waived = self._admit(request)
+                    if request.method == b"CONNECT":
+                        is_last = await self._serve_tunnel(request, url, waived)
+                    else:
+                        is_last = await self._serve_plain(request, url, path, waived)
+                    if is_last:
+                        break
+                    self._end_request()
+                    deadline = inf
             except Stop as stop:
                 if stop.error is None:
                     raise
@@ -98,7 +107,7 @@ class Connection:
                 self._requests.buffer = b""
                 self._end_request()
                 if self._idle_servers:
-                    self._close_idle_servers()
+                    self._idle_servers.close()
             if self.client.backlog or not self.client.has_ended:
                 await self._linger()
         except Stop:
@@ -106,18 +115,6 @@ class Connection:
         finally:
             self.client.close()
             shared.slots.release(self)
-
-    async def _serve_requests(self) -> None:
-        request = await self._next_request(self._started + self._shared.limits.header_seconds)
-        while True:
-            url, path, waived = self._admit(request)
-            if request.method == b"CONNECT":
-                if await self._serve_tunnel(request, url, waived):
-                    return
-            elif await self._serve_plain(request, url, path, waived):
-                return
-            self._end_request()
-            request = await self._next_request(inf)
 
     async def _next_request(self, deadline: float) -> RequestHead:
         client, parser = self.client, self._requests
@@ -159,7 +156,7 @@ class Connection:
         if checks is not previous:
             shared.slots.assign(self, checks.owner)
         if self._idle_servers and (checks is not previous or request.method == b"CONNECT"):
-            self._close_idle_servers()
+            self._idle_servers.close()
         waived = checks.admit(url)
         if self._site is not None:
             waived = checks.apply(check_site, url, self._site.name)
@@ -204,7 +201,8 @@ class Connection:
         if await self._tunnel.judge_opening(self._shared.limits.header_seconds, report):
             await self._tunnel.copy(self._shared.splicer)
             return True
-        self._keep_server(url)
+        self._idle_servers.keep(url, server)
+        self._server = None
         return False
 
     async def _serve_plain(
@@ -214,7 +212,9 @@ class Connection:
         site, may_forward = self._site or url, self._connect is None
         if site.scheme != "http":
             raise BadMessage("an https URL needs a CONNECT tunnel")
-        kept = self._server = self._take_idle_server(url)
+        kept = self._server = self._idle_servers.take(url)
+        if self._idle_servers and self._shared.slots.is_crowded():
+            self._idle_servers.close()
         while True:
             server = kept or await self._dial(url, may_forward)
             if may_forward or waived or not kept:  # a tunnel's connection was reported already
@@ -226,7 +226,7 @@ class Connection:
             if self._shared.is_draining:
                 exchange.end_after_this()
             try:
-                await exchange.run(site, path, upstream)
+                await exchange.run(site, path, upstream, self._shared.splicer)
                 break
             except NoResponse:
                 # A server may close a kept connection at the very moment that it is used again.
@@ -240,12 +240,13 @@ class Connection:
             await self._tunnel.copy(self._shared.splicer)
             return True
         if exchange.keeps_server and checks is self._checks and not exchange.is_last:
-            self._keep_server(url)
+            self._idle_servers.keep(url, server)
+            self._server = None
         return exchange.is_last
 
     def _allow(self, waived: Blocked | None) -> None:
-        assert self._server is not None
-        self._shared.log.allow(self._subject(), self._server.address, waived)
+        address = self._server.address if self._server else None
+        self._shared.log.allow(self._subject(), address, waived)
 
     def _fail(self, error: Exception) -> None:
         """Report an error, and tell the client in whatever way is still open."""
@@ -276,11 +277,9 @@ class Connection:
 
     # What the proxy calls
 
-    def turn_away(self, reply: ErrorReply) -> None:
+    def abort(self, reply: ErrorReply | None = None) -> None:
+        """Close at once, with these last words if they can be sent."""
         self._task.stop(reply)
-        self._task.stop()
-
-    def abort(self) -> None:
         self._task.stop()
 
     def drain(self, client_has_gone: bool) -> None:
@@ -295,7 +294,7 @@ class Connection:
 
     def review(self) -> None:
         """Judge whatever is open by the policy of a reload."""
-        self._close_idle_servers()
+        self._idle_servers.close()
         if self._url is None:
             return
         checks = self._shared.authenticator.find(self._credentials(), self._peer)
@@ -318,7 +317,7 @@ class Connection:
         """Called at each tick, which costs less than a timer that moves with every read."""
         limits, client, server = self._shared.limits, self.client, self._server
         if self._idle_servers:
-            self._close_idle_servers(unused_since=now - IDLE_SERVER_SECONDS)
+            self._idle_servers.close(now)
         silence = now - max(client.last_active, server.last_active if server else 0)
         patience, lifetime = limits.idle_seconds, limits.max_connection_seconds
         if client.has_ended and not client.backlog:
@@ -393,27 +392,6 @@ class Connection:
         if self._server is not None:
             self._server.close()
         self._request = self._url = self._site = self._server = self._exchange = self._tunnel = None
-
-    def _keep_server(self, url: Url) -> None:
-        assert self._server is not None
-        if len(self._idle_servers) >= MAX_IDLE_SERVERS:
-            self._idle_servers.pop(next(iter(self._idle_servers))).close()
-        self._idle_servers[url], self._server = self._server, None
-
-    def _take_idle_server(self, url: Url) -> Channel | None:
-        server, shared = self._idle_servers.pop(url, None), self._shared
-        if self._idle_servers and len(shared.slots.clients) * 16 > shared.limits.max_connections:
-            self._close_idle_servers()  # a crowded proxy has no descriptors to spare
-        if server is not None and (server.received or server.has_ended):
-            server.close()
-            return None
-        return server
-
-    def _close_idle_servers(self, unused_since: float = inf) -> None:
-        """Also any that has spoken or ended meanwhile."""
-        for url, server in list(self._idle_servers.items()):
-            if server.last_active <= unused_since or server.received or server.has_ended:
-                self._idle_servers.pop(url).close()
 
 
 def _slow_request() -> ErrorReply:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import secrets
+from functools import partial
 
 from safefetch.http1.framing import LAST_CHUNK, BadMessage, as_chunk
 from safefetch.http1.requests import RequestHead, RequestParser
 from safefetch.http1.responses import ResponseHead, ResponseParser
 from safefetch.net.upstream import Upstream, check_forwarded, forwarding_headers
-from safefetch.proxy.channel import Channel
+from safefetch.proxy.channel import BULK_BYTES, SPLICE_BYTES, Channel, Splicer
 from safefetch.proxy.poller import Stop, next_event
 from safefetch.proxy.replies import ErrorReply
 from safefetch.rules.forwarding import passed_to_client
@@ -29,6 +30,7 @@ class PlainExchange:
     keeps_server = False
     _token: str | None = None
     _interim_responses = 0
+    _left = 0  # of a body with a Content-Length
     _may_continue = False
     _is_chunking = False
 
@@ -42,7 +44,9 @@ class PlainExchange:
     def end_after_this(self) -> None:
         self.is_last = True
 
-    async def run(self, site: Url, path: bytes, upstream: Upstream | None) -> None:
+    async def run(
+        self, site: Url, path: bytes, upstream: Upstream | None, splicer: Splicer
+    ) -> None:
         """Pass the request on to `site`, or hand it whole to `upstream`. Raises `ErrorReply`."""
         client, server, requests = self._client, self._server, self._requests
         self._site, self._status = site, 0
@@ -53,7 +57,8 @@ class PlainExchange:
             if requests.in_body:
                 self._upload()
             if server.received and not client.backlog:
-                self._download()
+                if self._download() >= BULK_BYTES and self._left > SPLICE_BYTES:
+                    server.splice = partial(self._splice, splicer)
             elif server.has_ended and not server.received:
                 self._end_with_server()
                 break
@@ -103,7 +108,8 @@ class PlainExchange:
                 return
             self._server.write(data)
 
-    def _download(self) -> None:
+    def _download(self) -> int:
+        """Pass on what the server has sent, and return how much of it was body."""
         parser, heads = self._responses, b""
         parser.buffer += self._server.take()
         try:
@@ -122,6 +128,15 @@ class PlainExchange:
             self._client.is_mid_stream = parser.in_body
         self.has_replied = bool(self._status)
         self._client.write(heads + body)
+        self._left -= len(body)
+        return len(body)
+
+    def _splice(self, splicer: Splicer) -> int:
+        """The end of the body is left to the parser, so that nothing after it is passed on."""
+        moved = splicer.move(self._server, self._client) if self._left > SPLICE_BYTES else 0
+        self._left -= moved
+        self._responses.expect_body(self._left, is_chunked=False)
+        return moved
 
     def _response_head(self, response: ResponseHead) -> bytes:
         fields, status = self._request.fields, response.status
@@ -144,6 +159,7 @@ class PlainExchange:
                 raise BadMessage("it sent too many 1xx responses")
             return head + b"\r\n\r\n" if fields.is_http11 else b""
         self._status, self._is_unframed = status, response.length is None and not fields.is_http11
+        self._left = response.length or 0
         if status == 101:
             self.is_upgraded = True
             return head + _UPGRADE + b"\r\n\r\n"

@@ -8,8 +8,8 @@ from math import inf
 
 from safefetch.errors import PolicyError
 
-# Two, and the idle connections to servers that are kept while the proxy is nearly empty.
-_SOCKETS_PER_SLOT = 2.25
+# Two, and up to six more for each of the connections that come before the proxy is crowded.
+_SOCKETS_PER_SLOT = 2 + 6 / 16
 _SPARE_DESCRIPTORS = 128
 _WINDOWS_SELECT_SOCKETS = 512
 

@@ -15,7 +15,7 @@ from safefetch.errors import PolicyError
 from safefetch.proxy.access import Access
 from safefetch.proxy.channel import reset_on_close
 from safefetch.proxy.checks import Authenticator
-from safefetch.proxy.connection import Connection, Shared
+from safefetch.proxy.connection import ProxyConnection, ProxyState
 from safefetch.proxy.decision_log import DecisionLog, Entry
 from safefetch.proxy.limits import Limits
 from safefetch.proxy.poller import READ, BestPoller, Poller
@@ -59,7 +59,7 @@ class Proxy:
         policy = Access() if policy is None else policy
         self._access = policy if isinstance(policy, Access) else Access(policy)
         self._resolver, self._token = resolver, object()
-        self._shared = Shared(
+        self._shared = ProxyState(
             Authenticator(self._access, resolver, self._token),
             (limits or Limits()).fitted(),
             DecisionLog(on_decision, log),
@@ -178,7 +178,7 @@ class Proxy:
         assert self._poller is not None
         self._accepted += 1
         # Its request has often arrived already, and then it is never taken for silent.
-        Connection(sock, peer, self._shared, self._poller, first).client.on_ready(READ)
+        ProxyConnection(sock, peer, self._shared, self._poller, first).client.on_ready(READ)
         if self._timer is None:
             self._timer = self._poller.loop.call_later(self._shared.limits.tick_seconds, self._tick)
 

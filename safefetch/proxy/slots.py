@@ -20,7 +20,7 @@ _HELD_PER_FREE = 4
 
 
 class _Closable(Protocol):
-    def turn_away(self, reply: ErrorReply) -> None:
+    def abort(self, reply: ErrorReply) -> None:
         """Close at once, which releases the slot."""
 
 
@@ -48,6 +48,10 @@ class Slots(Generic[Occupant]):
         self._limits, self._is_shared = limits, is_shared
         self._is_short_of_descriptors = descriptor_slots() < 2 * limits.max_connections
 
+    def is_crowded(self) -> bool:
+        """Until it is, there are descriptors to spare for idle servers and for dials."""
+        return len(self.clients) * 16 > self._limits.max_connections
+
     def admit(self, connection: Occupant) -> None:
         """Raises `ErrorReply` if the proxy is full."""
         self._make_room()
@@ -70,12 +74,13 @@ class Slots(Generic[Occupant]):
 
     def begin_dial(self, connection: Occupant, client: str) -> bool:
         """Whether it took a second slot, which `end_dial` gives back. Raises `ErrorReply`."""
-        if self._is_short_of_descriptors:
-            self.set_spare(connection, False)
-            self._make_room_for(client, inf)
-            self._make_room()
-            self._dials.add(client, 1)
-        return self._is_short_of_descriptors
+        if not (self._is_short_of_descriptors and self.is_crowded()):
+            return False
+        self.set_spare(connection, False)
+        self._make_room_for(client, inf)
+        self._make_room()
+        self._dials.add(client, 1)
+        return True
 
     def end_dial(self, client: str) -> None:
         self._dials.add(client, -1)
@@ -106,4 +111,4 @@ class Slots(Generic[Occupant]):
     def _close_spare(self, client: str | None, full: ErrorReply) -> None:
         if client not in self._spare:
             raise full
-        next(iter(self._spare[client])).turn_away(full)
+        next(iter(self._spare[client])).abort(full)

@@ -8,7 +8,7 @@ from math import inf
 from time import monotonic
 
 from safefetch.errors import Blocked, Reason
-from safefetch.proxy.channel import Channel, Splicer
+from safefetch.proxy.channel import BULK_BYTES, Channel, Splicer
 from safefetch.proxy.checks import ClientChecks
 from safefetch.proxy.poller import Stop, next_event
 from safefetch.rules.client_hello import NOT_TLS, Hello, read_hello
@@ -17,7 +17,6 @@ from safefetch.rules.url import Url
 
 ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"  # a fatal TLS alert
 _PLAIN_HTTP = Hello(is_tls=False)  # told from NOT_TLS by identity
-_BULK_BYTES = 32 * 1024
 _Report = Callable[[Blocked], None] | None
 
 
@@ -77,12 +76,13 @@ class Tunnel:
     async def copy(self, splicer: Splicer) -> None:
         """Until both sides have ended cleanly. If one is reset, so is the other."""
         client, server = self._client, self._server
+        directions = (client, server), (server, client)
         while True:
-            for source, sink in (client, server), (server, client):
+            for source, sink in directions:
                 if source.received and not sink.backlog:
                     sink.is_mid_stream = True
                     sink.write(data := source.take())
-                    if len(data) >= _BULK_BYTES and type(server) is Channel:
+                    if len(data) >= BULK_BYTES:
                         source.splice = partial(splicer.move, source, sink)
                 if not source.has_ended or source.received:
                     continue

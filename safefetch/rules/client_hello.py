@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+import struct
 from typing import NamedTuple
 
 MAX_HELLO_BYTES = 32 * 1024
 _MAX_RECORDS = 64
 _HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME, _HOST_NAME = 22, 1, 0, 0
 _OTHER_RECORDS = (20, 21, 23)
+_read_extension_head = struct.Struct("!HH").unpack_from
 _NAME = re.compile(rb"[A-Za-z0-9._-]{1,254}")
 
 
@@ -34,7 +36,7 @@ def read_hello(data: bytes) -> Hello | None:
     try:
         message = _first_message(data)
         return None if message is None else Hello(True, _server_name(message))
-    except (ValueError, IndexError):
+    except (ValueError, IndexError, struct.error):
         return MALFORMED
 
 
@@ -70,10 +72,10 @@ def _server_name(message: bytes) -> str | None:
     at += 2
     names = []
     while at < end:
-        after = at + 4 + (message[at + 2] << 8 | message[at + 3])
-        if message[at] == message[at + 1] == _SERVER_NAME:
-            names.append(_only_name(message[at + 4 : after]))
-        at = after
+        kind, size = _read_extension_head(message, at)
+        at += 4 + size
+        if kind == _SERVER_NAME:
+            names.append(_only_name(message[at - size : at]))
     # Given two names, the server might pick the one that was not judged.
     if at != end or len(names) > 1:
         raise ValueError

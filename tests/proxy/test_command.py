@@ -149,7 +149,7 @@ def test_workers_are_replaced_and_end_with_the_command(run, site):
 
 
 def test_the_connection_limit_fits_the_descriptors(run):
-    proxy = run("--report-only", prefix=["sh", "-c", 'ulimit -n 300 && exec "$@"', "sh"])
+    proxy = run("--report-only", prefix=["sh", "-c", 'ulimit -n 318 && exec "$@"', "sh"])
     assert "max_connections: 100; report mode" in proxy.reload(OPEN)
     for _ in range(70):  # idle connections do not lock a health check out
         proxy.cleanup.enter_context(socket.create_connection(("127.0.0.1", proxy.admin_port)))

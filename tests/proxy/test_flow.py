@@ -1,5 +1,6 @@
 """Back-pressure, half-close and closing, on every kind of event loop."""
 
+import http.client
 import os
 import random
 import socket
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.proxy.rig import eventually, fill, is_cut, read_all, read_exactly, request, reset
-from tests.support.origin import BODY, CHUNKED, chunk, head, reply
+from tests.support.origin import BODY, CHUNKED, HANG_UP, chunk, head, reply
 
 KERNEL_BUFFERS = 100_000_000  # far above what four sockets hold, and half of what `fill` offers
 
@@ -73,6 +74,18 @@ def test_large_bodies_arrive_whole(proxy, site):
     url, sock = site.serve(lambda seen: reply(seen.body)), proxy.connect()
     assert sock.ask(url, f"Content-Length: {len(body)}", method="PUT", body=body).body == body
     assert sock.ask(url, CHUNKED, method="PUT", body=chunk(body) + chunk(b"")).body == body
+
+
+@pytest.mark.parametrize("surplus", [-1, 1_000_000])
+def test_a_spliced_body_ends_where_its_length_says(proxy, site, surplus):
+    body, sock = random.Random(0).randbytes(6_000_000), proxy.connect()
+    url = site.serve(head("Content-Length: 5000000") + body[: 5_000_000 + surplus], HANG_UP)
+    if surplus < 0:
+        with pytest.raises(http.client.IncompleteRead):
+            sock.ask(url)
+    else:
+        assert sock.ask(url).body == body[:5_000_000]
+        assert sock.ask(site.url).body == BODY
 
 
 def test_tiny_chunks_arrive_whole(proxy, site):

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from safefetch import PolicyError
-from safefetch.proxy import Access, Client, Limits, connection
+from safefetch.proxy import Access, Client, Limits, connection, idle_servers
 from tests.proxy.rig import credentials, eventually, fill, is_cut, read_all, request
 from tests.support.origin import BODY, Repeat, head, reply
 
@@ -108,7 +108,7 @@ def test_clients_that_never_read_or_never_close_are_dropped(start, raw, monkeypa
 
 
 def test_a_kept_server_connection_expires(start, site, monkeypatch):
-    monkeypatch.setattr(connection, "IDLE_SERVER_SECONDS", 0.1)
+    monkeypatch.setattr(idle_servers, "KEPT_SECONDS", 0.1)
     sock = start(header_seconds=2).connect()
     sock.ask(site.url)
     eventually(lambda: not site.open)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import Protocol
 
 _REQUEST_SECONDS = 5.0
 _MAX_CONNECTIONS = 64
@@ -21,12 +20,6 @@ _HELP = {
 }
 
 
-class Subject(Protocol):
-    async def metrics(self) -> Mapping[str, int]: ...
-
-    async def is_healthy(self) -> bool: ...
-
-
 def render_metrics(series: Mapping[str, int]) -> str:
     """Prometheus's text format."""
     lines = []
@@ -39,8 +32,10 @@ def render_metrics(series: Mapping[str, int]) -> str:
 
 
 class Admin:
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
+    def __init__(
+        self, metrics: Callable[[], Awaitable[Mapping[str, int]]], is_stopping: Callable[[], bool]
+    ) -> None:
+        self._metrics, self._is_stopping = metrics, is_stopping
         self._open: dict[asyncio.StreamWriter, None] = {}
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -63,10 +58,10 @@ class Admin:
         method, _, rest = request.partition(b" ")
         path = rest.partition(b" ")[0].partition(b"?")[0]
         if path == b"/metrics":
-            status, body = "200 OK", render_metrics(await self._subject.metrics())
+            status, body = "200 OK", render_metrics(await self._metrics())
         elif path != b"/healthz":
             status, body = "404 Not Found", "Try /metrics or /healthz.\n"
-        elif await self._subject.is_healthy():
+        elif not self._is_stopping() and (await self._metrics())["safefetch_proxy_workers"]:
             status, body = "200 OK", "ok\n"
         else:
             status, body = "503 Service Unavailable", "not serving\n"

@@ -14,7 +14,7 @@ from safefetch.errors import PolicyError
 from safefetch.proxy.config import Config
 from safefetch.proxy.daemon.admin import Admin
 from safefetch.proxy.daemon.worker import Worker, on_signal
-from safefetch.proxy.daemon.workers import Workers
+from safefetch.proxy.daemon.workers import WorkerProcesses
 from safefetch.proxy.server import BACKLOG
 from safefetch.rules.text import printable
 
@@ -68,7 +68,9 @@ class Service:
         self._config = config = self._checked_config(None)
         if config.access.named_only:
             raise PolicyError("[clients] is empty; define one, or remove it to serve unnamed ones")
-        self._workers = Worker(config) if workers == 1 else Workers(config, workers, drain_seconds)
+        self._workers = (
+            Worker(config) if workers == 1 else WorkerProcesses(config, workers, drain_seconds)
+        )
         self._reloads = self._reload_failures = 0
         self._wants_reload, self._wants_stop = asyncio.Event(), asyncio.Event()
         self._stopping: asyncio.Task[None] | None = None
@@ -80,7 +82,8 @@ class Service:
         endpoint, admin = _endpoint(self._listener), None
         await self._workers.start(self._listener)
         if self._admin_listener is not None:
-            admin = await asyncio.start_server(Admin(self).serve, sock=self._admin_listener)
+            serve = Admin(self.metrics, self._wants_stop.is_set).serve
+            admin = await asyncio.start_server(serve, sock=self._admin_listener)
             say(f"metrics and health on {_endpoint(self._admin_listener)}")
         say(f"listening on {endpoint} {_summary(self._config)}")
         reloading = asyncio.create_task(self._reload_when_asked())
@@ -98,11 +101,6 @@ class Service:
             "safefetch_proxy_reloads_total": self._reloads,
             "safefetch_proxy_reload_failures_total": self._reload_failures,
         }
-
-    async def is_healthy(self) -> bool:
-        return not self._wants_stop.is_set() and bool(
-            (await self._workers.metrics())["safefetch_proxy_workers"]
-        )
 
     def _on_stop_signal(self) -> None:
         if self._stopping is not None and not self._stopping.cancelling():

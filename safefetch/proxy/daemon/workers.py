@@ -53,7 +53,7 @@ class _Child:
             self.process.send_signal(number)
 
 
-class Workers:
+class WorkerProcesses:
     """Has the methods of one `Worker`."""
 
     def __init__(self, config: Config, count: int, grace_seconds: float) -> None:
@@ -134,12 +134,9 @@ class Workers:
             child.writer.close()
             self._children.discard(child)
             self._retired.update({k: v for k, v in child.metrics.items() if "_total" in k})
-            child = await self._respawn()
-
-    async def _respawn(self) -> _Child:
-        while True:
-            await asyncio.sleep(_RESTART_SECONDS)
-            try:
-                return await self._spawn()
-            except OSError as error:
-                logger.error("could not start a worker: %s", error)
+            while child not in self._children:
+                await asyncio.sleep(_RESTART_SECONDS)
+                try:
+                    child = await self._spawn()
+                except OSError as error:
+                    logger.error("could not start a worker: %s", error)
