@@ -188,6 +188,8 @@ class _Lookups:
 
     def _full_share(self, lookup: _Lookup) -> Hashable | None:
         free = MAX_LOOKUPS - len(self._running.get(_EVERYONE, ()))
+        if MAX_LOOKUPS - free < (free - RESERVED_LOOKUPS) / _FREE_PER_SITE_LOOKUP:
+            return None  # the usual case: all that are running would not fill the smallest share
         for share, weight in lookup.shares.items():
             held = len(self._running.get(share, ())) * weight
             if held and held >= free - RESERVED_LOOKUPS:
@@ -212,16 +214,23 @@ class _Lookups:
                 admitted += self._settle(lookup, error)
 
     def _run(self, lookup: _Lookup) -> None:
-        with self._lock:
-            if lookup.has_ended:  # everyone gave up while the thread was starting
-                return
-            lookup.has_begun = True
+        """Run a lookup, and then on the same thread each one that it makes room for."""
         outcome: Settled | BaseException
-        try:
-            outcome = lookup.context.run(_ask, lookup.resolver, lookup.host)
-        except BaseException as error:
-            outcome = error
-        self._start(self._settle(lookup, outcome))
+        while self._begin(lookup):
+            try:
+                outcome = lookup.context.run(_ask, lookup.resolver, lookup.host)
+            except BaseException as error:
+                outcome = error
+            if not (admitted := self._settle(lookup, outcome)):
+                return
+            lookup = admitted.pop()
+            self._start(admitted)
+
+    def _begin(self, lookup: _Lookup) -> bool:
+        """False if everyone gave up while the thread was starting."""
+        with self._lock:
+            lookup.has_begun = not lookup.has_ended
+        return lookup.has_begun
 
     def _settle(self, lookup: _Lookup, outcome: Settled | BaseException) -> list[_Lookup]:
         with self._lock:
@@ -235,10 +244,10 @@ class _Lookups:
         """Give back whatever a lookup holds, and return the queued ones that now have room."""
         lookup.has_ended = True
         for share in lookup.shares:
-            if share in self._queued:
+            if not lookup.has_begun and share in self._queued:
                 self._queued[share].pop(lookup, None)
-            self._running[share].discard(lookup)
-            if not self._running[share]:
+            (holders := self._running[share]).discard(lookup)
+            if not holders:
                 del self._running[share]
         admitted = []
         for share, queue in list(self._queued.items()):
