@@ -71,12 +71,12 @@ def run(args: argparse.Namespace) -> int:
 def _confine(args: argparse.Namespace) -> Outcome:
     if sys.platform != "linux":
         raise SandboxUnavailable("exec needs Linux: run it in a Linux virtual machine")
-    from safefetch.sandbox.exec.confinement import Job
     from safefetch.sandbox.exec.deferred_egress import DeferredEgress
+    from safefetch.sandbox.exec.job import Job
     from safefetch.sandbox.exec.layout import Layout
     from safefetch.sandbox.exec.refusals import Refusals
+    from safefetch.sandbox.exec.streams import write_all
     from safefetch.sandbox.exec.supervisor import Supervisor
-    from safefetch.sandbox.exec.terminal import write_all
     from safefetch.sandbox.network import Network
 
     def say(line: str) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ipaddress
 import json
+from functools import lru_cache
 
 from safefetch.rules.patterns import parse_pattern
 from safefetch.rules.policy import Policy
@@ -18,6 +19,7 @@ MARKER = "/etc/safefetch-sandbox.json"
 NUMBERS = range(0x7F40_0001, 0x7F7F_FFFF)  # 127.64.0.0/10
 
 
+@lru_cache(maxsize=1024)
 def is_placeholder(address: str) -> bool:
     try:
         return address.startswith("127.") and int(ipaddress.IPv4Address(address)) in NUMBERS

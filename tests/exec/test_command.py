@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -119,6 +120,17 @@ def test_a_mistake_runs_nothing_and_is_named(run, arguments, code, words):
     done = run(*arguments, "--", "echo", "ran")
     assert (done.returncode, done.stdout) == (code, "")
     assert words in done.stderr
+
+
+def test_a_stream_may_be_a_connected_pair_as_node_gives_but_not_a_network_socket(run, origins):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        assert run("echo", "ran", stdout=theirs).returncode == 0
+        assert ours.recv(9) == b"ran\n"
+    origin = origins.start()
+    with socket.create_connection((origin.address, origin.port)) as connection:
+        done = run("echo", "ran", stdin=connection)
+    assert (done.returncode, done.stdout) == (125, "")
 
 
 def test_nothing_runs_where_it_cannot_be_confined(run):

@@ -3,59 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import marshal
 import os
-import pwd
 import resource
 import signal
 import socket
-import stat
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from safefetch.rules.text import printable
 from safefetch.sandbox import command, remedies
 from safefetch.sandbox.cgroup import Cgroup
 from safefetch.sandbox.descriptors import Descriptors, pipe
-from safefetch.sandbox.errors import SandboxUnavailable
-from safefetch.sandbox.exec import init, restrictions, unanswered
-from safefetch.sandbox.exec.layout import Layout
+from safefetch.sandbox.exec import init, restrictions, root, streams, unanswered
+from safefetch.sandbox.exec.job import Job
 from safefetch.sandbox.exec.terminal import Terminal
-from safefetch.sandbox.network import Network
 from safefetch.sandbox.python_environment import own_environment
 
 CGROUP_QUOTAS = ("cpu_seconds", "memory_bytes", "processes")
 
 _START_SECONDS = 60
-_HARMLESS_VARIABLES = (
-    *("PATH", "TERM", "COLORTERM", "COLUMNS", "LINES", "NO_COLOR", "FORCE_COLOR"),
-    *("LANG", "LANGUAGE", "TZ"),
-)
-_LOCALE_CATEGORIES = "ALL COLLATE CTYPE MESSAGES MONETARY NUMERIC TIME"
-_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")  # what bubblewrap's --dev shares
-_CLONE_NEWNS = 0x2_0000
-_MS_REMOUNT, _MS_BIND, _MS_RECURSIVE_SLAVE = 0x20, 0x1000, 0x8_4000
-
-
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    """What to run, what it may see, and what it may use.
-
-    Attributes:
-        variables: Those that it gets besides the harmless few and the proxy's.
-        quotas: Values for some of the fields of `Quotas`. The rest have no limit.
-    """
-
-    arguments: Sequence[str]
-    layout: Layout
-    network: Network
-    variables: Mapping[str, str] = field(default_factory=dict)
-    quotas: Mapping[str, Any] = field(default_factory=dict)
-    cgroup: str | None = None
 
 
 class Confinement:
@@ -72,26 +40,23 @@ class Confinement:
         self._job = job
         self._cleanup = contextlib.ExitStack()
         self._descriptors = self._cleanup.enter_context(Descriptors())
-        self._user, group = job.layout.owner or (os.getuid(), os.getgid())
-        # Root is given another number inside, since programs that take themselves for root chown.
-        self._uid, self._gid = (self._user, group) if self._user else (1000, 1000)
         self.cgroup: Cgroup | None = None
 
     def start(self, terminal: Terminal | None) -> None:
         """Raises `SandboxUnavailable`, with the command not run, if any part cannot be set up."""
         network = self._job.network
-        if self._user == 0:
-            _protect_devices()
+        if self._job.user == 0:
+            root.protect_devices()
         with Descriptors() as lent:
             self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            inner = None if terminal is None else _lend(lent, terminal.inner)
-            streams = [_stream(lent, number, inner) for number in range(3)]
+            inner = None if terminal is None else streams.lend(lent, terminal.inner)
+            standard = [streams.for_command(lent, number, inner) for number in range(3)]
             arguments = self._command_line(lent, lent.keep(theirs.detach()), terminal)
             self._spawn([*self._join_cgroup(), *arguments], lent)
             # Worked out while bubblewrap starts.
-            shared = [stream for stream in streams if stream is not None]
+            shared = [stream for stream in standard if stream is not None]
             orders = restrictions.for_init(self._job.layout.writable, shared)
-        orders |= {"streams": streams, "terminal": inner, **self._orders_for_the_command()}
+        orders |= {"streams": standard, "terminal": inner, **self._orders_for_the_command()}
         self.sockets = network.bind(self._receive(len(network.socket_kinds)))
         self.watch = unanswered.open_watch(self.sockets.dns)
         if self.cgroup is not None:
@@ -126,18 +91,18 @@ class Confinement:
         files = ["--dev", "/dev", *layout.arguments(self._job.quotas.get("disk_bytes"))]
         if terminal is not None:  # so that it has a name, and the command can open it by that
             files += ["--dev-bind", os.ttyname(terminal.inner), "/dev/console"]
-            os.fchown(terminal.inner, self._user, -1)
-        for path, text in {**self._account_files(), **network.files}.items():
+            os.fchown(terminal.inner, self._job.user, -1)
+        for path, text in self._job.made_up_files().items():
             files += ["--file", str(lent.holding(os.fsencode(text))), path]
         stop_being_root = []
         if layout.owner is not None:
             stop_being_root = command.switching_user(lent, files, *layout.owner)
             files = ["--dev-bind", "/", "/"]
-        options = [*command.isolation(self._uid, self._gid), *files, "--chdir", layout.directory]
-        hidden = _root_only_in_proc() if self._user == 0 else []
+        options = [*command.isolation(*self._job.ids), *files, "--chdir", layout.directory]
+        hidden = root.private_in_proc() if self._job.user == 0 else []
         options += command.own_proc(lent, dict.fromkeys(hidden, ""))
         # Root owns /proc/sys, and needs no capability to write there.
-        for path in ("/", "/dev", *(["/proc"] if self._user == 0 else [])):
+        for path in ("/", "/dev", *(["/proc"] if self._job.user == 0 else [])):
             options += ["--remount-ro", path]
         python = own_environment()
         program = command.running(lent, python, init.__file__, control, network.socket_kinds)
@@ -145,21 +110,6 @@ class Confinement:
         # Isolated, since the current directory may hold modules of the command's.
         interpreter = [sys.executable, "-I", "-S"]
         return [*stop_being_root, bwrap, *command.packed(lent, options), *interpreter, *program]
-
-    def _account_files(self) -> dict[str, str]:
-        name, home = self._user_name(), self._job.layout.home
-        account = f"{name}:x:{self._uid}:{self._gid}::{home}:/bin/sh"
-        return {
-            "/etc/passwd": f"root:x:0:0::/:/bin/sh\n{account}\n",
-            "/etc/group": f"root:x:0:\n{name}:x:{self._gid}:\n",
-            "/etc/hosts": command.HOSTS,
-        }
-
-    def _user_name(self) -> str:
-        with contextlib.suppress(KeyError):
-            if self._user:
-                return pwd.getpwuid(self._user).pw_name
-        return "sandbox"
 
     def _join_cgroup(self) -> list[str]:
         quotas = self._job.quotas
@@ -214,68 +164,8 @@ class Confinement:
         return {
             "arguments": [*map(os.fsencode, job.arguments)],
             "shown": printable(job.arguments[0]).encode(),
-            "environment": {os.fsencode(k): os.fsencode(v) for k, v in self._variables().items()},
+            "environment": {os.fsencode(k): os.fsencode(v) for k, v in job.environment().items()},
             "ignored": ignored - {signal.SIGPIPE, signal.SIGXFSZ},
             "limits": limits,
             "wall_seconds": job.quotas.get("wall_seconds"),
         }
-
-    def _variables(self) -> dict[str, str]:
-        job = self._job
-        harmless = (*_HARMLESS_VARIABLES, *(f"LC_{name}" for name in _LOCALE_CATEGORIES.split()))
-        return {
-            "PATH": command.SYSTEM_PATH,
-            **{name: os.environ[name] for name in harmless if name in os.environ},
-            **dict.fromkeys(("USER", "LOGNAME"), self._user_name()),
-            "HOME": job.layout.home,
-            "PWD": job.layout.directory,
-            "TMPDIR": job.layout.temporary_directory,
-            **job.network.variables,
-            **job.variables,
-        }
-
-
-def _lend(lent: Descriptors, descriptor: int) -> int:
-    return lent.keep(fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3))
-
-
-def _stream(lent: Descriptors, number: int, terminal: int | None) -> int | None:
-    """What the command gets as this standard stream. None means its own /dev/null."""
-    if os.isatty(number):
-        return terminal
-    status = os.fstat(number)
-    if stat.S_ISDIR(status.st_mode):  # it would be a way to files outside
-        raise ValueError("a standard stream is a directory")
-    is_file = stat.S_ISREG(status.st_mode) or stat.S_ISBLK(status.st_mode)
-    if number == 0 and is_file and not restrictions.protects_input():
-        cat = command.find_program("cat", "install coreutils")
-        with Descriptors() as its:  # it ends with the file, or when the command has gone
-            readable, writable = pipe(lent, its)
-            subprocess.Popen([cat], stdout=writable, stderr=subprocess.DEVNULL, process_group=0)
-        return readable
-    is_null = stat.S_ISCHR(status.st_mode) and status.st_rdev == os.stat(os.devnull).st_rdev
-    return None if is_null else _lend(lent, number)
-
-
-def _root_only_in_proc() -> list[str]:
-    with os.scandir("/proc") as entries:
-        files = [entry for entry in entries if not entry.name.isdigit() and entry.is_file()]
-    return [entry.path for entry in files if not entry.stat().st_mode & stat.S_IROTH]
-
-
-def _protect_devices() -> None:
-    """Make the shared devices read-only mounts, for this process and those that it starts.
-
-    Root owns the host's /dev/null, and could change its mode with no capability at all.
-    """
-    try:
-        init.call("unshare", _CLONE_NEWNS)
-    except PermissionError:
-        raise SandboxUnavailable(
-            "root needs CAP_SYS_ADMIN to confine a command: run it as an ordinary user"
-        ) from None
-    init.call("mount", None, b"/", None, _MS_RECURSIVE_SLAVE, None)
-    for path in (f"/dev/{name}".encode() for name in _DEVICES):
-        kept = os.statvfs(path).f_flag & (os.ST_NOSUID | os.ST_NOEXEC)
-        init.call("mount", path, path, None, _MS_BIND, None)
-        init.call("mount", None, path, None, _MS_BIND | _MS_REMOUNT | os.ST_RDONLY | kept, None)

@@ -9,9 +9,10 @@ import signal
 from collections.abc import Callable
 from typing import NamedTuple
 
-from safefetch.sandbox.exec import init, unanswered
-from safefetch.sandbox.exec.confinement import Confinement, Job
+from safefetch.sandbox.exec import init, streams, unanswered
+from safefetch.sandbox.exec.confinement import Confinement
 from safefetch.sandbox.exec.deferred_egress import DeferredEgress
+from safefetch.sandbox.exec.job import Job
 from safefetch.sandbox.exec.terminal import Terminal
 
 # A terminal sends these to a whole job. The others are meant for one process.
@@ -48,9 +49,9 @@ class Supervisor:
         self._awaits_terminal = False  # the command is stopped until it can have it
         self._is_foreground = False  # on its own terminal
         self._was_told_to_stop = False
-        _open_closed_streams()
-        streams = [number for number in range(3) if os.isatty(number)]
-        self.terminal = Terminal(streams) if streams else None
+        streams.open_closed()
+        at_terminal = [number for number in range(3) if os.isatty(number)]
+        self.terminal = Terminal(at_terminal) if at_terminal else None
 
     def run(self) -> Outcome:
         """Returns once every process has ended, and what they sent has been delivered.
@@ -67,7 +68,7 @@ class Supervisor:
             stack.callback(self._confinement.close)
             self._confinement.start(self.terminal)
             self._is_foreground = self.terminal is not None and self.terminal.is_taken
-            _release_streams()
+            streams.release()
             self._egress.start(self._confinement.sockets)
             while (outcome := self._take_turn(signals)) is None:
                 pass
@@ -181,18 +182,3 @@ def _release_signals() -> None:
     for number in (*_FOR_THE_GROUP, *_FOR_THE_COMMAND):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
-
-
-def _open_closed_streams() -> None:
-    """Or one of our own descriptors would be taken for a standard stream."""
-    while (lowest := os.open(os.devnull, os.O_RDWR)) < 3:
-        pass
-    os.close(lowest)
-
-
-def _release_streams() -> None:
-    """So that whoever is at the other end of a pipe can tell when the command closes it."""
-    with open(os.devnull, "r+b", buffering=0) as null:
-        for number in (0, 1):
-            if not os.isatty(number):
-                os.dup2(null.fileno(), number)

@@ -17,6 +17,8 @@ import tty
 from collections.abc import Container
 from typing import Any
 
+from safefetch.sandbox.exec.streams import write_all
+
 _OUTPUT_FLAGS, _LOCAL_FLAGS = 1, 3
 _READ_BYTES = 65_536
 _LINE_MODE = termios.ICANON | termios.ECHO
@@ -145,12 +147,3 @@ class Terminal:
             return os.tcgetpgrp(self.keyboard) == os.getpgrp()
         except OSError:  # it is not our controlling terminal, so it has no job control for us
             return True
-
-
-def write_all(descriptor: int, data: bytes) -> None:
-    """Write to a stream that the caller may have left non-blocking."""
-    while data:
-        try:
-            data = data[os.write(descriptor, data) :]
-        except BlockingIOError:
-            select.select([], [descriptor], [])
