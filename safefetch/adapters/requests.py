@@ -10,7 +10,7 @@ import copy
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from contextlib import suppress
 from typing import Any, Unpack
 from urllib.parse import urlsplit
@@ -20,6 +20,7 @@ import httpx
 from safefetch import errors
 from safefetch.adapters.cookie_jar import JarLimits, cookies_for
 from safefetch.adapters.guard import Guard, TransportOptions
+from safefetch.adapters.requests_cookies import RequestJar, cookie_host
 from safefetch.adapters.requests_errors import before_the_body, refusal
 from safefetch.adapters.requests_response import RawResponse, Response
 from safefetch.adapters.requests_sending import Sender
@@ -32,7 +33,6 @@ from safefetch.settings import documented
 with errors.needs_extra("requests"):
     import requests
     from requests.adapters import BaseAdapter, HTTPAdapter
-    from requests.cookies import RequestsCookieJar
     from requests.sessions import merge_setting
     from requests.utils import get_auth_from_url, prepend_scheme_if_needed, select_proxy
     from urllib3 import Retry
@@ -221,7 +221,15 @@ class Session(requests.Session):
             return super().send(request, **kwargs)
         finally:
             if self.cookies._cookies and isinstance(request, requests.PreparedRequest):  # type: ignore[attr-defined]
-                self._jar_limits.enforce(self.cookies, _cookie_host(request.url or ""))
+                self._jar_limits.enforce(self.cookies, cookie_host(request.url or ""))
+
+    def resolve_redirects(
+        self, resp: requests.Response, req: requests.PreparedRequest, *args: Any, **kwargs: Any
+    ) -> Generator[requests.Response]:
+        """Follow a response's redirects, as requests does."""
+        if resp.is_redirect:
+            req._cookies = RequestJar.holding(req._cookies or ())
+        return super().resolve_redirects(resp, req, *args, **kwargs)
 
     def get_redirect_target(self, resp: requests.Response) -> str | None:
         """Where a redirect leads. requests would crash on some that a server can send."""
@@ -257,9 +265,8 @@ class Session(requests.Session):
         if not self.cookies._cookies:  # type: ignore[attr-defined]
             return self
         stand_in = object.__new__(requests.Session)
-        vars(stand_in).update(vars(self), cookies=RequestsCookieJar(), trust_env=False)
-        for cookie in cookies_for(self.cookies, _cookie_host(url)):
-            stand_in.cookies.set_cookie(cookie)
+        jar = RequestJar.holding(cookies_for(self.cookies, cookie_host(url)))
+        vars(stand_in).update(vars(self), cookies=jar, trust_env=False)
         return stand_in
 
     def _refuse_if_invalid(self, url: str) -> None:
@@ -282,10 +289,3 @@ def _utf8_userinfo(url: str) -> Any:
         if max(user + password, default="") > "\xff":
             return user.encode(), password.encode()
     return None
-
-
-def _cookie_host(url: str) -> str:
-    """The host as a cookie jar reads it, which is with any userinfo."""
-    with suppress(ValueError):
-        return re.sub(r":\d+$", "", urlsplit(url).netloc).lower()
-    return ""

@@ -193,7 +193,8 @@ def test_the_sessions_jar_is_bounded(session, origins, www):
         origins.dns[name := f"h{number}.evil.test"] = [www.address]
         session.get(flood.replace(www.name, name))
     assert len(session.cookies) <= MAX_COOKIES
-    assert len(session.get(www.url).request._cookies) == 1
+    response = session.get(www.serve(redirect("/")))
+    assert [len(each.request._cookies) for each in (*response.history, response)] == [1, 1]
     assert www.requests[-1].headers["cookie"] == "session=1"
 
 
