@@ -159,6 +159,8 @@ def plain_destination(target: bytes) -> tuple[Url, bytes]:
     if parts is None:
         raise BadMessage("this is a proxy, so a request must name a whole URL")
     scheme, authority, path = parts.groups()
+    if scheme == b"ws://":  # as aiohttp asks for a WebSocket
+        scheme = b"http://"
     if 0x40 in authority and b"\\" not in authority:  # user:password@ is never sent on
         authority = authority.rpartition(b"@")[2]
     return _origin_of(scheme, authority), b"/" + path
