@@ -139,11 +139,13 @@ class AsyncRemoteSandbox:
 
         It raises nothing: a service that cannot be reached ends the sandbox once it is idle.
         """
-        with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
-            await self._end_sandbox()  # without the lock, which a running cell holds
-            async with self._exclusive():
-                await self._end_sandbox()  # another task may have been starting it
-        await self.detach()
+        try:
+            with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
+                await self._end_sandbox()  # without the lock, which a running cell holds
+                async with self._exclusive():
+                    await self._end_sandbox()  # another task may have been starting it
+        finally:  # asyncio's own cancellation passes the shield
+            await self.detach()
 
     async def detach(self) -> None:
         """Close this client but leave the sandbox open, for another that is given its `id`."""

@@ -91,6 +91,8 @@ class Call:
     async def write(self, data: bytes, *, last: bool = False) -> None:
         """In slices, so that a slow client holds up its handler rather than filling a buffer."""
         for start in range(0, len(data) or 1, _SLICE_BYTES):
+            if start:
+                await asyncio.sleep(0)  # sending need not yield, and others are waiting
             end = start + _SLICE_BYTES
             more = not last or end < len(data)
             await self._send(

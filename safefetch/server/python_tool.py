@@ -38,6 +38,10 @@ SandboxId = Annotated[
     str | None,
     Field(description="The sandbox_id that an earlier result gave. Leave it out to start afresh"),
 ]
+Close = Annotated[
+    bool,
+    Field(description="Destroy the sandbox afterwards. Only if nothing in it will be needed again"),
+]
 
 
 def add_tool_for_one_user(server: MCPServer, pool: Pool, chars: int) -> None:
@@ -65,7 +69,11 @@ def add_tool_for_many_users(server: MCPServer, pool: Pool, replicas: Replicas, c
     """A call names its sandbox, on whichever replica, or else gets a new one."""
 
     async def run_python(
-        context: Context, code: Source, sandbox_id: SandboxId = None, files: Files = None
+        context: Context,
+        code: Source,
+        sandbox_id: SandboxId = None,
+        files: Files = None,
+        close: Close = False,
     ) -> CallToolResult:
         with _as_tool_error():
             # The application's choice overrides the model's, and the model is not told it.
@@ -75,6 +83,9 @@ def add_tool_for_many_users(server: MCPServer, pool: Pool, replicas: Replicas, c
                 result = await run_in(id, code, files or {})
             else:
                 id, result = await run_in_new(code, files or {})
+            if close:
+                await end(id)
+                return _tool_result(result, chars, ["The sandbox is now closed."])
         note = f'To keep these variables and files, pass sandbox_id="{id}" in the next call.'
         answer = _tool_result(result, chars, [note])
         answer.meta = {SANDBOX_META: id}
@@ -92,6 +103,13 @@ def add_tool_for_many_users(server: MCPServer, pool: Pool, replicas: Replicas, c
         except BaseException:
             pool.end(lease, "abandoned")  # nobody has been told its id
             raise
+
+    async def end(id: str) -> None:
+        if holder := replicas.holder_of(id):
+            await replicas.close_sandbox(holder, id)
+        else:
+            with contextlib.suppress(Failure):  # it has gone already
+                await pool.end(pool.find(id), "closed")
 
     lasting = (
         "Each result gives a `sandbox_id`. Pass it in every later call, and variables, imports and "

@@ -62,6 +62,9 @@ class Replicas:
         finally:
             await box.detach()
 
+    async def close_sandbox(self, holder: str, id: str) -> None:
+        await AsyncRemoteSandbox(holder, token=self._token, id=id).aclose()
+
     async def forward(self, call: Call, holder: str) -> None:
         """Relay the request and its answer, each as it comes."""
         request = call.request

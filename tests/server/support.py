@@ -15,9 +15,10 @@ import httpx2
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
+from safefetch.sandbox.hierarchy import own_cgroups
 from safefetch.sandbox.remote import RemoteSandbox
 from safefetch.sandbox.remote_async import AsyncRemoteSandbox
-from tests.sandbox.support import children, eventually
+from tests.sandbox.support import eventually, status
 
 TOKEN = "a-token-for-the-tests-0123456789"
 AUTHORIZATION = {"authorization": f"Bearer {TOKEN}"}
@@ -89,9 +90,13 @@ class Service:
         eventually(lambda: self.metric(name) == value, 60)
 
     def descendants(self):
-        found, parents = set(), {self.process.pid}
-        while parents := {child for parent in parents for child in children(parent)}:
-            found |= parents
+        parent_of = {}
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                parent_of[int(pid)] = int(status(pid)["PPid"][0])
+        found, latest = set(), {self.process.pid}
+        while latest := {pid for pid, parent in parent_of.items() if parent in latest}:
+            found |= latest
         return found
 
     def descriptors(self):
@@ -100,8 +105,6 @@ class Service:
 
 def cgroups_of(pid):
     """The directories of the cgroups that a process is in and that this one is not."""
-    from safefetch.sandbox.hierarchy import own_cgroups
-
     mounts = Path("/proc/self/mountinfo").read_text()
     theirs, ours = (
         set(own_cgroups(mounts, Path(f"/proc/{each}/cgroup").read_text()).values())

@@ -14,7 +14,7 @@ from safefetch.sandbox.remote_protocol import SandboxExpired, ServiceBusy
 from safefetch.server.secrecy import closed_to_service, read_token
 from tests.reader.support import typed
 from tests.sandbox.support import eventually, is_running
-from tests.server.support import TOKEN, Background, cgroups_of, mcp_client
+from tests.server.support import TOKEN, Background, Conversation, cgroups_of, mcp_client
 from tests.support.origin import authority
 
 GET = """
@@ -104,6 +104,22 @@ async def test_neither_code_nor_fetch_reaches_the_service_or_its_token(serve, or
     eventually(
         lambda: [e["allowed"] for e in service.log if e["event"] == "fetch"] == [True, False]
     )
+
+
+@pytest.mark.anyio
+async def test_code_and_fetch_both_go_through_the_upstream_proxy(serve, origins):
+    proxy = origins.start()
+    proxy.default = [typed("<p>From the proxy</p>")]
+    upstream = [f"--proxy=http://{proxy.address}:{proxy.port}", "--proxy-resolves"]
+    service = serve(*upstream, "--allow-host=site.test", "--warm=0")
+    async with mcp_client(service.url) as client:
+        text = await Conversation(client).run(
+            f"{GET}get('http://site.test/'), get('http://b.test/')"
+        )
+        assert "(200, 403)" in text
+        page = await client.call_tool("fetch", {"url": "http://site.test/"})
+        assert "From the proxy" in page.content[0].text
+    assert len(proxy.requests) == 2
 
 
 @pytest.mark.parametrize(("host", "has_replicas"), [("0.0.0.0", False), ("10.0.0.1", True)])

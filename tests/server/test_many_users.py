@@ -20,8 +20,8 @@ def test_a_hundred_users_come_and_go_thirty_at_once(serve):
 
     def take_stock():
         assert service.metric("sandboxes") == 30
-        processes.update(service.descendants())
-        for pid in processes:
+        processes.update(present := service.descendants())
+        for pid in present:
             with suppress(FileNotFoundError, ProcessLookupError):
                 cgroups.update(cgroups_of(pid))
 

@@ -21,6 +21,7 @@ async def test_users_who_share_a_client_do_not_share_a_sandbox(service, mode):
             "code",
             "sandbox_id",
             "files",
+            "close",
         ]
         assert "There is no network" in tools["run_python"].description
         alice, bob = Conversation(client), Conversation(client)
@@ -32,7 +33,7 @@ async def test_users_who_share_a_client_do_not_share_a_sandbox(service, mode):
     async with mcp_client(service.url, mode) as client:  # an id outlasts the connection
         assert "of alice" in await Conversation(client, f" {alice.id}\n").run("mine")
         for user in (alice, bob):
-            service.sandbox(id=user.id).close()
+            assert "now closed" in await Conversation(client, user.id).run("", close=True)
         gone = Conversation(client, alice.id)
         assert "start a new one" in await gone.run("mine")
         assert gone.result.is_error
@@ -42,7 +43,11 @@ async def test_the_application_can_choose_the_sandbox(service, box):
     box.write_file("data.bin", b"\0\1\2")
     with service.sandbox() as other:
         async with mcp_client(service.url, headers={"Safefetch-Sandbox": box.id}) as client:
-            text = await Conversation(client, other.id).run("list(open('data.bin', 'rb').read())")
+            text = await Conversation(client, other.id).run(
+                "list(open('data.bin', 'rb').read())", close=True
+            )
+        assert other.run("1").ok
+    assert box.run("1").ok
     assert "[0, 1, 2]" in text
     assert box.id not in text
 

@@ -85,7 +85,12 @@ async def test_mcp_works_when_each_request_goes_to_the_other_replica(replicas, m
                 with anyio.fail_after(30):
                     for _ in range(2):
                         assert "n=4" in await chat.run("f'n={count}'")
-        assert len(box.list_files()) == 4
+            assert len(box.list_files()) == 4
+            for _ in range(2):
+                user = Conversation(client)
+                await user.run("1")
+                assert "now closed" in await user.run("1", close=True)
+        assert sum(each.metric("sandboxes") for each in replicas) == 1
 
 
 @pytest.mark.anyio
