@@ -12,7 +12,7 @@ from pathlib import Path
 
 import httpx
 import httpx2
-from mcp import Client
+from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
 from safefetch.sandbox.hierarchy import own_cgroups
@@ -111,6 +111,12 @@ def cgroups_of(pid):
         for each in (pid, "self")
     )
     return {Path(each) for each in theirs - ours if "application.safefetch" not in each}
+
+
+def stdio_client(*flags):
+    """The whole environment is passed on, or coverage would not follow."""
+    arguments = ["-m", "safefetch", "mcp", *flags]
+    return Client(StdioServerParameters(command=sys.executable, args=arguments, env=os.environ))
 
 
 @contextlib.asynccontextmanager

@@ -5,12 +5,10 @@ import os
 import runpy
 import shutil
 import subprocess
-import sys
 import threading
 
 import anyio
 import pytest
-from mcp import Client, StdioServerParameters
 
 from tests.server.support import (
     ANALYSIS,
@@ -24,6 +22,7 @@ from tests.server.support import (
     Conversation,
     Service,
     mcp_client,
+    stdio_client,
 )
 from tests.test_docs import ROOT, blocks
 
@@ -75,8 +74,7 @@ async def test_a_chat_through_mcp_over_http(analyst, mode):
 
 @pytest.mark.anyio
 async def test_a_chat_through_mcp_over_stdio(analyst):
-    arguments = ["-m", "safefetch", "mcp", "--python", *PRELOAD]
-    async with Client(StdioServerParameters(command=sys.executable, args=arguments)) as client:
+    async with stdio_client("--python", *PRELOAD) as client:
         await chat_through(client, lambda: threading.Event().wait(0.5))
 
 

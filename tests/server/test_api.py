@@ -115,6 +115,13 @@ def test_a_bad_body_is_refused_and_nothing_is_ignored(service, box, target, body
     assert failure(response) == (400, "bad_request")
 
 
+def test_a_bad_path_or_query_is_named(service, box):
+    path = f"/v1/sandboxes/{box.id}"
+    assert failure(service.http.get(f"{path}/cells")) == (404, "not_found")
+    assert "?name=" in service.http.get(f"{path}/file").text
+    assert "max_bytes must be" in service.http.get(f"{path}/file?name=a&max_bytes=-1").text
+
+
 def test_a_body_that_is_too_large_is_refused(service, box):
     path = f"/v1/sandboxes/{box.id}"
     for line in (f"PUT {path}/file?name=a", f"POST {path}/cells", "POST /mcp"):

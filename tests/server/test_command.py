@@ -96,6 +96,9 @@ async def test_neither_code_nor_fetch_reaches_the_service_or_its_token(serve, or
         result = box.run(f"[get(url) for url in {own!r}]")
         assert result.value == "[403, 403, 403]"
         assert {decision.reason for decision in result.refused} == {"host_denied"}
+        direct = f"import http.client as h\nc = h.HTTPConnection('127.0.0.1', {port})\n"
+        result = box.run(direct + "c.request('GET', '/healthz'); c.getresponse().status")
+        assert result.error.startswith("Connection")
         assert "FileNotFoundError" in box.run(f"open({str(service.token_file)!r})").error
         assert TOKEN not in box.run("!env; cat /proc/*/environ /proc/*/cmdline").stdout
     async with mcp_client(service.url) as client:

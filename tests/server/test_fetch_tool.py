@@ -1,13 +1,13 @@
 import re
-import sys
 
 import pytest
-from mcp import Client, StdioServerParameters
+from mcp import Client
 
 from safefetch.cli import main
 from safefetch.server import fetch_tool
 from safefetch.server.mcp import build_server
 from tests.reader.support import inside, typed
+from tests.server.support import stdio_client
 from tests.support.origin import HANG_UP, redirect
 
 OPEN = ["--allow-network", "127.0.0.1"]
@@ -41,8 +41,7 @@ async def fetch(client, url, **more):
 @pytest.mark.anyio
 async def test_the_real_client_over_stdio(origins):
     origin, internal = origins.start(), origins.internal()
-    command = StdioServerParameters(command=sys.executable, args=["-m", "safefetch", "mcp", *OPEN])
-    async with Client(command) as client:
+    async with stdio_client(*OPEN) as client:
         (tool,) = (await client.list_tools()).tools
         assert (tool.name, list(tool.input_schema["properties"])) == (
             "fetch",

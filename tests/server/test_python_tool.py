@@ -1,12 +1,14 @@
 """`run_python`, with the MCP SDK's own client, in both eras of the protocol."""
 
-import sys
-
 import anyio
 import pytest
-from mcp import Client, StdioServerParameters
+from mcp import Client
 
-from tests.server.support import ENDLESS, Conversation, mcp_client
+from safefetch.server.ids import Ids
+from safefetch.server.mcp import build_server
+from safefetch.server.pool import Pool, PoolSettings
+from safefetch.server.python_tool import add_tool_for_one_user
+from tests.server.support import ENDLESS, TOKEN, Conversation, mcp_client, stdio_client
 
 pytestmark = pytest.mark.anyio
 both_eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
@@ -67,8 +69,7 @@ async def test_a_first_call_that_fails_or_is_cancelled_leaves_no_sandbox(service
 
 async def test_over_stdio_the_tool_says_what_it_may_do(can_sandbox):
     flags = ["--python", "--python-allow-host=api.example.com", "--wall-seconds=7", "--env=A=b"]
-    command = StdioServerParameters(command=sys.executable, args=["-m", "safefetch", "mcp", *flags])
-    async with Client(command) as client:
+    async with stdio_client(*flags) as client:
         _, tool = (await client.list_tools()).tools
         assert list(tool.input_schema["properties"]) == ["code", "files"]
         assert "reached: api.example.com. A call may take 7 seconds" in tool.description
@@ -76,3 +77,19 @@ async def test_over_stdio_the_tool_says_what_it_may_do(can_sandbox):
         assert "'bb'" in await chat.run("import os; os.environ['A'] * 2")
         assert len(await chat.run("print('x' * 500_000)")) < 21_000
         assert chat.id is None
+
+
+async def test_one_users_calls_share_a_sandbox_that_is_replaced_if_it_dies(can_sandbox):
+    async with Pool(PoolSettings(), Ids(TOKEN)).running() as pool:
+        add_tool_for_one_user(server := build_server(), pool, 1000)
+        async with Client(server) as client:
+            async with anyio.create_task_group() as tasks:
+                for name in "abc":
+                    tasks.start_soon(Conversation(client).run, f"open({name!r}, 'w').close()")
+            listing = "import os; sorted(os.listdir())"
+            assert "['a', 'b', 'c']" in await Conversation(client).run(listing)
+            (lease,) = pool._leases.values()
+            lease.box.close()
+            text = await Conversation(client).run(listing)
+    assert "[]" in text
+    assert text.endswith("This one began with no files.")

@@ -193,10 +193,20 @@ def test_a_malformed_url_or_token_is_refused_at_once(url, token):
     assert "secret" not in str(caught.value)
 
 
+def test_arguments_that_would_be_ignored_are_refused(service, box):
+    with pytest.raises(ValueError, match="do not go with id"):
+        service.sandbox(id=box.id, quotas={"wall_seconds": 1})
+    with pytest.raises(TypeError, match="SSLContext"):
+        service.sandbox(verify=False)
+    with pytest.raises(TypeError, match="plain function"):
+        box.run("print(1)", on_output=anyio.sleep)
+
+
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_the_async_twin(service, backend):
     async def main():
         async with service.async_sandbox() as box:
+            assert (box.quotas, len(box.audit_id)) == (Quotas(), 16)
             await box.write_file("in.txt", "é")
             assert (await box.run("kept = open('in.txt').read(); kept")).value == "'é'"
             assert await box.list_files() == ["in.txt"]
