@@ -26,6 +26,7 @@ _BY_TAG = {
     **dict.fromkeys(names("aside select"), Purpose.EXTRA),
     **dict.fromkeys(names("button fieldset figcaption form header"), Purpose.ARTICLE_EXTRA),
 }
+TAGS_WITH_A_PURPOSE = frozenset(_BY_TAG)
 _BY_ROLE = {
     **dict.fromkeys(
         names("alertdialog banner contentinfo dialog menu menubar navigation search toolbar"),
@@ -68,7 +69,7 @@ _FOR_SCREEN_READERS = re.compile(
 _NOTE = re.compile("admonition|callout|caution|citation|note|warning")
 _QUOTATIONS = ("blockquote", "figure")  # their footer names the source
 _PIECE = re.compile(r"(?<![A-Za-z0-9])[A-Za-z]++(?=[0-9]*+(?![A-Za-z]))")  # "3ad9f" is a hash
-_CAMEL_WORD = re.compile(r"^[a-z]+|^[A-Z][a-z]+|[A-Z][a-z]{2,}|^[A-Z]+$")
+_CAMEL_WORD = re.compile(r"\b[A-Z]?[a-z]+|[A-Z][a-z]{2,}|\b[A-Z]+\b")
 _OTHER_PAGES = re.compile(
     r"(?:you (?:may|might)(?: also)? (?:like|enjoy|be interested)|recently viewed|read next"
     r"|(?:related|similar|recommended|popular|latest|recent|more) "
@@ -92,6 +93,8 @@ def purpose_by_markup(element: Element) -> Purpose | None:
             return _BY_ROLE[role]
         if role == "note" or role.startswith("doc-"):  # footnotes and the like
             return None
+    if element.tag not in _BY_TAG:
+        return None
     if element.tag == "aside" and _NOTE.search(element.get("class")):
         return None
     if element.tag == "select" and element.end - element.index <= _MOST_CHOICES:
@@ -113,14 +116,15 @@ def _is_a_title(button: Element) -> bool:
 
 def purpose_by_name(element: Element) -> Purpose | None:
     """What its classes and its id suggest that it is."""
-    attributes = element.attributes
-    label = attributes.get("class") or ""
-    if (name := attributes.get("id")) and not _is_named_for_topic(element, name):
-        label = f"{label} {name}"
-    return _purpose_of_names(label[:_LONGEST_NAMES]) if label else None
+    classes, name = element.attributes.get("class"), element.attributes.get("id")
+    by_class = _purpose_of_classes(classes[:_LONGEST_NAMES]) if classes else None
+    by_id = _purpose_of_name(name[:_LONGEST_NAMES]) if name else None
+    if by_id is None or _is_named_for_topic(element):
+        return by_class
+    return min(by_id, by_class or by_id)
 
 
-def _is_named_for_topic(element: Element, name: str) -> bool:
+def _is_named_for_topic(element: Element) -> bool:
     """Whether its id repeats its heading, as that of a manual's section on "Cookies" does."""
     if element.tag in _NAMED_FOR_TOPIC:
         return True
@@ -130,15 +134,20 @@ def _is_named_for_topic(element: Element, name: str) -> bool:
 
 
 @lru_cache(4_096)
-def _purpose_of_names(label: str) -> Purpose | None:
-    if _FOR_SCREEN_READERS.search(label):
-        return Purpose.SCREEN_READER
+def _purpose_of_classes(classes: str) -> Purpose | None:
+    return min(filter(None, map(_purpose_of_name, classes.split())), default=None)
+
+
+@lru_cache(4_096)
+def _purpose_of_name(name: str) -> Purpose | None:
     # After "--" comes a variant of the thing that is named before it.
-    kept = [name.partition("--")[0] for name in label.split() if not _DESCRIPTIVE.search(name)]
-    words = [
-        word for piece in _PIECE.findall(" ".join(kept)) for word in _CAMEL_WORD.findall(piece)
-    ]
-    return min(filter(None, map(_BY_WORD.get, map(str.lower, words))), default=None)
+    words = " ".join(_PIECE.findall(name.partition("--")[0]))
+    purpose = min(
+        filter(None, map(_BY_WORD.get, map(str.lower, _CAMEL_WORD.findall(words)))), default=None
+    )
+    if purpose and _DESCRIPTIVE.search(name):
+        return None
+    return Purpose.SCREEN_READER if _FOR_SCREEN_READERS.search(name) else purpose
 
 
 def announces_other_pages(heading: str) -> bool:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from safefetch.reader import trimming
 from safefetch.reader.boilerplate import (
+    TAGS_WITH_A_PURPOSE,
     Purpose,
     announces_other_pages,
     purpose_by_markup,
@@ -170,6 +171,8 @@ class _Finder:
     def _purposes(self) -> Iterator[tuple[Element, Purpose]]:
         opened_panels = self._page.visibility.unfolded
         for element in self._blocks.shown:
+            if not element.attributes and element.tag not in TAGS_WITH_A_PURPOSE:
+                continue
             declared = purpose_by_markup(element)
             named = None if element in opened_panels else purpose_by_name(element)
             if element.tag == "header" and self._is_the_site_s(element):

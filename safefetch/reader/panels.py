@@ -28,21 +28,20 @@ def openable_panels(elements: list[Element], amounts: TextAmounts) -> set[Elemen
     """The elements with hidden text and no other, that a control with a visible label opens."""
     if not amounts.unseen[elements[0]]:
         return set()
-    by_id: dict[str, Element] = {}
-    pairs: list[tuple[Element | None, Element]] = []
-    for element in reversed(elements):
-        if "id" in element.attributes:
-            by_id[element.get("id")] = element
-    for element in elements:
-        if not _MARKS_OF_A_CONTROL.isdisjoint(element.attributes) and _is_control(element):
-            pairs += [(element, panel) for panel in _targets(element, by_id, elements)]
-        if amounts.unseen[element] and not amounts.seen[element]:
-            pairs += [(control, element) for control in _controls(element, by_id)]
+    by_id = {each.get("id"): each for each in reversed(elements) if "id" in each.attributes}
+    pairs = [
+        (element, panel)
+        for element in elements
+        if not _MARKS_OF_A_CONTROL.isdisjoint(element.attributes) and _is_control(element)
+        for panel in _targets(element, by_id, elements)
+    ]
+    for panel in amounts.unseen.having_any(elements):
+        if not amounts.seen[panel]:
+            pairs += [(control, panel) for control in _controls(panel, by_id)]
     return {
         panel
         for control, panel in pairs
-        if control is not None
-        and 0 < amounts.seen[control] <= _LONGEST_LABEL
+        if 0 < amounts.seen[control] <= _LONGEST_LABEL
         and amounts.unseen[panel]
         and not amounts.seen[panel]
         and _is_enabled(control)

@@ -41,7 +41,7 @@ class Blocks:
     def __init__(self, page: Page) -> None:
         self._elements, self.amounts = page.elements, page.amounts
         seen, linked = page.amounts.seen, page.amounts.linked
-        self.shown = [element for element in page.elements if seen[element]]
+        self.shown = seen.having_any(page.elements)
         self.inseparable: set[Element] = set()
         self._text, self._links = self._zeros(), self._zeros()
         block_of: dict[Element, Element] = {}

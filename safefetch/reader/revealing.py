@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from functools import cached_property
 
 from safefetch.reader import tree
 from safefetch.reader.css.cascade import Cascade
@@ -54,13 +55,16 @@ class Page:
 
     def outside_frame(self, lengths: list[int]) -> int:
         """The sum of `lengths` over all but the page's header, footer and navigation."""
-        total = at = 0
+        return sum(lengths) - sum(sum(lengths[each.index : each.end]) for each in self._frame)
+
+    @cached_property
+    def _frame(self) -> list[Element]:
+        outermost: list[Element] = []
         for element in self.elements:
             is_frame = element.tag in _FRAME or element.attributes.get("role") in _FRAME_ROLES
-            if is_frame and element.index >= at:
-                total += sum(lengths[at : element.index])
-                at = element.end
-        return total + sum(lengths[at:])
+            if is_frame and not (outermost and outermost[-1].holds(element)):
+                outermost.append(element)
+        return outermost
 
 
 def as_seen(html: str, findings: Findings) -> Page:

@@ -22,6 +22,11 @@ class Totals:
     def __getitem__(self, element: Element) -> int:
         return self._before[element.end] - self._before[element.index]
 
+    def having_any(self, elements: list[Element]) -> list[Element]:
+        """Those of `elements` whose total is not nought."""
+        before = self._before
+        return [each for each in elements if before[each.end] != before[each.index]]
+
     def between(self, start: int, end: int) -> int:
         """The sum over the elements numbered from `start` up to `end`."""
         return self._before[end] - self._before[start]

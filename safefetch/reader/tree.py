@@ -49,12 +49,17 @@ class Element:
     )
 
     def __init__(
-        self, tag: str, attributes: dict[str, str | None], parent: Element | None, index: int
+        self,
+        tag: str,
+        attributes: dict[str, str | None],
+        parent: Element | None,
+        index: int,
+        previous: Element | None = None,
     ) -> None:
         self.tag = tag
         self.attributes = attributes
         self.parent = parent
-        self.previous: Element | None = None
+        self.previous = previous
         self.children: list[Element | str] = []
         self.has_text = self.has_comment = False  # among its own children; blanks are no text
         self.index = index
@@ -71,7 +76,11 @@ class Element:
         return self.get(name).strip().lower()
 
     def classes(self) -> list[str]:
-        return _CLASS_NAME.findall(self.get("class"))
+        """The names in its `class`, which only ASCII white space separates."""
+        names = self.attributes.get("class") or ""
+        return (
+            names.split() if names.isascii() and names.isprintable() else _CLASS_NAME.findall(names)
+        )
 
     def child_elements(self) -> list[Element]:
         return [c for c in self.children if isinstance(c, Element) and c.tag != "#comment"]
@@ -128,15 +137,18 @@ def parse(html: str, *, scripting: bool) -> list[Element]:
             parent.has_comment = True
             node = node.next
         else:
-            element = Element(tag.lower(), node.attributes, parent, len(elements))
-            element.previous = previous
+            element = Element(tag.lower(), node.attributes, parent, len(elements), previous)
             elements.append(element)
             parent.children.append(element)
-            resume.append(node.next)
             if tag == "template" and (content := node.template_fragments()):
-                node = content[0]
-                element.scope = element
-            parent, previous, node = element, None, node.first_child
+                child, element.scope = content[0].first_child, element
+            else:
+                child = node.first_child
+            if child is None:
+                previous, node = element, node.next
+            else:
+                resume.append(node.next)
+                parent, previous, node = element, None, child
 
 
 def walk(root: Element, visit: Callable[[Element], Iterator[Element]]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 
 from safefetch.reader.css.appearance import Appearance, ElementTraits, canvas, derive, is_off_screen
@@ -28,10 +28,13 @@ _NEVER_DRAWN = {
 }
 # What is inside these is for a browser that cannot show the thing itself.
 _WITH_FALLBACK = {"audio", "canvas", "iframe", "meter", "progress", "video"}
+_MAY_HAVE_FALLBACK = _WITH_FALLBACK | {"object"}
 _PICTURES = {"canvas", "iframe", "img", "object", "picture", "svg", "video"}
 _SVG_TEXT = {"a", "text", "textpath", "tspan"}
 _CONCEALING = {"display", "visibility", "opacity"}
 _FOLDING = {"content-visibility", "height", "max-height"}
+
+_shared_traits = lru_cache(1_024)(ElementTraits)  # finding one is faster than making one
 
 
 class Visibility:
@@ -73,6 +76,8 @@ class Visibility:
         first = self._appearance(element)
         if not first.unseen:
             return self._why_not_drawn(element, first)
+        if element.tag in ("script", "style"):  # no view differs on these
+            return first.unseen
         reasons = set()
         for appearance in self._appearances(element):
             if not appearance.unseen:
@@ -123,18 +128,15 @@ class Visibility:
             above = above.parent
         appearance = appearance or self._canvas
         view = self._views[view_number]
+        signature, revealed = self._cascade.signature, self.revealed
         for each in reversed(path):
+            key: Hashable = appearance  # inside what is removed, an element's own style is moot
             if not appearance.removed:
-                key = (
-                    appearance,
-                    self._traits(each),
-                    each in self.revealed and 1 + (each in self.unfolded),
-                    self._cascade.signature(each, view),
-                )
-                if (derived := self._derived.get(key)) is None:
-                    derived = self._derived[key] = self._derive(each, key[1], appearance, view)
-                appearance = derived
-            known[each.index] = appearance
+                how_revealed = each in revealed and 1 + (each in self.unfolded)
+                key = appearance, self._traits(each), how_revealed, signature(each, view)
+            if (derived := self._derived.get(key)) is None:
+                derived = self._derived[key] = self._derive(each, appearance, view)
+            appearance = known[each.index] = derived
         return appearance
 
     def _why_not_drawn(self, element: Element, appearance: Appearance) -> str:
@@ -147,7 +149,11 @@ class Visibility:
             return ElementTraits(tag, _NEVER_DRAWN[tag], can_be_shown=False)
         if tag == "template" and element.keyword("shadowrootmode") not in ("open", "closed"):
             return ElementTraits(tag, "template", can_be_shown=False)
-        if element.parent and _has_fallback(element.parent):
+        if (
+            element.parent
+            and element.parent.tag in _MAY_HAVE_FALLBACK
+            and _has_fallback(element.parent)
+        ):
             return ElementTraits(tag, "not_rendered", can_be_shown=False)
         unshown = ""
         if "hidden" in attributes and element.keyword("hidden") != "until-found":
@@ -155,13 +161,14 @@ class Visibility:
         elif "popover" in attributes or (tag == "dialog" and "open" not in attributes):
             unshown = "display"
         is_link = tag == "a" and "href" in attributes
-        return ElementTraits(tag, unshown, True, is_link, self._cascade.has_foreign_class(element))
+        is_foreign = "class" in attributes and self._cascade.has_foreign_class(element)
+        return _shared_traits(tag, unshown, True, is_link, is_foreign)
 
-    def _derive(
-        self, element: Element, traits: ElementTraits, parent: Appearance, view: View
-    ) -> Appearance:
+    def _derive(self, element: Element, parent: Appearance, view: View) -> Appearance:
+        traits = self._traits(element)
         try:
-            style = Style(self._cascade.declared(element, view), parent.variables)
+            declared = {} if parent.removed else self._cascade.declared(element, view)
+            style = Style(declared, parent.variables)
         except RecursionError:  # browsers, too, give up on a value this deep
             style = Style({}, parent.variables)
         # A property that is animated has no one value: `opacity: 0` is where a fade-in starts.
@@ -185,7 +192,7 @@ class Visibility:
             path.append(element)
             appearance = self._appearance(element)
             found = self._holds_layered_artwork(element)
-            if appearance.paints and not appearance.removed:
+            if appearance.paints:
                 break
             if appearance.is_layered and self._artwork(element.parent) > self._artwork(element, 0):
                 found = True

@@ -20,6 +20,7 @@ from safefetch.reader.convert import convert
 from safefetch.reader.document import Unreadable
 
 _GRACE_SECONDS = 2.0
+_JOBS_PER_FULL_COLLECTION = 50
 _LONGEST_ALARM = 1e8
 
 
@@ -37,12 +38,13 @@ def serve(requests: BinaryIO, replies: BinaryIO) -> None:
     gc.disable()
     replies.write(b"\nready\n")
     replies.flush()
-    while line := requests.readline():
+    for number, line in enumerate(iter(requests.readline, b""), 1):
         request = json.loads(line)
         body = requests.read(request["length"])
         replies.write(json.dumps(_answer(request, body)).encode() + b"\n")
         replies.flush()
-        gc.collect()
+        # Only the last page is new. What is older is mostly caches, which are seldom worth a look.
+        gc.collect(2 if number % _JOBS_PER_FULL_COLLECTION == 0 else 0)
 
 
 def _answer(request: dict[str, Any], body: bytes) -> dict[str, Any]:

@@ -163,14 +163,14 @@ def _set_presence(
         appearance.removed = "display"
     elif appearance.opacity <= _FAINTEST:
         appearance.removed = "opacity"
-    elif style.values and geometry.is_collapsed(traits.tag, style, scale):
+    elif geometry.is_collapsed(traits.tag, style, scale):
         appearance.removed = "size"
 
 
 def _set_place(appearance: Appearance, traits: ElementTraits, style: Style, scale: Scale) -> None:
     position = style.keyword("position")
     y_before = appearance.y
-    if style.values:
+    if geometry.may_move(style):
         start = (0, 0) if position == "fixed" else (appearance.x, appearance.y)
         appearance.x, appearance.y = geometry.moved(start, style, scale)
     is_on_page = position == "fixed" or (position == "absolute" and not appearance.is_contained)

@@ -17,7 +17,7 @@ from safefetch.reader.css.index import Index
 from safefetch.reader.css.matching import Selector
 from safefetch.reader.css.media import INTERACTING_VIEWS, VIEWS, View
 from safefetch.reader.css.properties import Declaration, parse_declarations
-from safefetch.reader.css.screening import worth_parsing
+from safefetch.reader.css.screening import may_matter, worth_parsing
 from safefetch.reader.css.selectors import InvalidSelector, SelectorParser
 from safefetch.reader.css.syntax import statements
 from safefetch.reader.css.values import Token, significant, split, tokenize, word
@@ -105,7 +105,7 @@ class Cascade:
         classes = element.get("class")
         if classes not in self._is_foreign:
             named = self.index.named_by_rules
-            self._is_foreign[classes] = any(f".{name}" not in named for name in element.classes())
+            self._is_foreign[classes] = not named.issuperset(map(".".__add__, element.classes()))
         return self._is_foreign[classes]
 
     def animated(self, animation: str) -> set[str]:
@@ -221,12 +221,12 @@ class Cascade:
             outer = (*outer, self._layers.setdefault((outer, label), len(self._layers)))
         return outer
 
-    def _read_style_rule(self, selector_list: str, body: str, context: _Context) -> None:
-        if "{" not in body and not self._parse(body):  # it sets nothing that we judge
+    def _read_style_rule(self, selector_list: list[str], body: str, context: _Context) -> None:
+        if "{" not in body and not may_matter(selector_list, body):
             return
         parser = SelectorParser(self.index, context.parents, bool(context.interacting))
         try:
-            selectors = parser.parse(tokenize(selector_list))
+            selectors = parser.parse(selector_list)
         except InvalidSelector:
             return
         if parser.saw_interaction and context.interacting is None:
@@ -240,14 +240,18 @@ class Cascade:
             self._read_block(body, context._replace(parents=selectors))
 
     def _read_block(self, body: str, context: _Context) -> None:
-        if context.parents and (found := self._parse(body)):
-            for selector in context.parents:
-                self._apply(selector, found, context)
+        for selector in context.parents:
+            self._apply(selector, body, context)
         if context.depth < _MAX_NESTING and ("{" in body or "@" in body):
             self._read_rules(statements(body), context._replace(depth=context.depth + 1))
 
-    def _apply(self, selector: Selector, found: list[Declaration], context: _Context) -> None:
-        if selector.pseudo_element in ("before", "after"):
+    def _apply(self, selector: Selector, body: str, context: _Context) -> None:
+        if selector.pseudo_element not in ("", "before", "after"):
+            return
+        # The body is tokenized last, and only if there is an element for it.
+        matched = [element for element in selector.select() if element.scope is context.scope]
+        found = self._parse(body) if matched else []
+        if selector.pseudo_element:
             painted = [
                 each
                 for each in found
@@ -255,16 +259,13 @@ class Cascade:
                 and word(each.value[0]) not in ("none", "transparent")
             ]
             found = [Declaration(BACKDROP, each.value) for each in painted[:1]]
-        elif selector.pseudo_element:
-            return
         if not found:
             return
         layer = (*context.layer, inf)  # a layer's own rules outrank those of the layers inside it
         block = Block(layer, selector.specificity, next(self._order), context.views, found)
-        for element in selector.select():
-            if element.scope is context.scope:
-                self._blocks[element].append(block)
-                self._conditions.add(context.views)
+        for element in matched:
+            self._blocks[element].append(block)
+        self._conditions.add(context.views)
 
 
 def _at_rule(head: str) -> tuple[str, str]:

@@ -20,10 +20,23 @@ _SMALL_BOX = 50.0
 _SPECK = 1.0
 _SMALLEST_SCALE = 0.05
 _REPLACED = {"iframe", "img", "svg"}
+_COLLAPSING = {"clip", "clip-path", "overflow-x", "overflow-y", "scale", "transform", "zoom"}
+_MOVING = {
+    "margin-left",
+    "margin-top",
+    "padding-left",
+    "padding-top",
+    "position",
+    "transform",
+    "translate",
+}
 _AXES = (("width", "x", "left", "right"), ("height", "y", "top", "bottom"))
 
 
 def is_collapsed(tag: str, style: Style, scale: Scale) -> bool:
+    """Whether a box is too small, shrunk or clipped to show anything."""
+    if tag not in _REPLACED and _COLLAPSING.isdisjoint(style.values):
+        return False
     return _has_no_room(tag, style, scale) or _is_shrunk(style) or _is_clipped(style, scale)
 
 
@@ -95,6 +108,11 @@ def _is_clipped(style: Style, scale: Scale) -> bool:
             if None not in points and 1 in (len(set(points[::2])), len(set(points[1::2]))):
                 return True
     return False
+
+
+def may_move(style: Style) -> bool:
+    """Whether it sets anything that `moved` reads."""
+    return not _MOVING.isdisjoint(style.values)
 
 
 def moved(place: tuple[float, float], style: Style, scale: Scale) -> tuple[float, float]:

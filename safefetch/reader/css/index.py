@@ -12,6 +12,8 @@ from safefetch.reader.tree import Element
 
 Candidates = Sequence[Element]  # in document order
 
+_position = attrgetter("index")
+
 
 class Index:
     """The elements of one page, by tag, class and attribute. Each table is made when first used."""
@@ -26,17 +28,18 @@ class Index:
         # These two hold names as a selector writes them: ".name" and "#name".
         self.classes_and_ids: set[str] = set()
         self.named_by_rules: set[str] = set()
+        self._by_id: dict[str, list[Element]] = defaultdict(list)
         alike: dict[str, list[Element]] = defaultdict(list)  # by the whole class attribute
         for element in elements:
             if classes := element.attributes.get("class"):
                 alike[classes].append(element)
             if name := element.attributes.get("id"):
-                self.classes_and_ids.add(f"#{name}")
+                self._by_id[f"#{name}"].append(element)
         self._groups_by_class: dict[str, list[list[Element]]] = defaultdict(list)
         for group in alike.values():
             for name in set(group[0].classes()):
                 self._groups_by_class[f".{name}"].append(group)
-        self.classes_and_ids.update(self._groups_by_class)
+        self.classes_and_ids.update(self._groups_by_class, self._by_id)
 
     @cached_property
     def _by_tag(self) -> dict[str, list[Element]]:
@@ -56,10 +59,13 @@ class Index:
     def with_tag(self, tag: str) -> Candidates:
         return self._by_tag.get(tag, ())
 
+    def with_id(self, name: str) -> Candidates:
+        return self._by_id.get(f"#{name}", ())
+
     def with_class(self, name: str) -> Candidates:
         if name not in self._by_class:
             groups = self._groups_by_class.get(f".{name}", ())
-            self._by_class[name] = sorted(chain.from_iterable(groups), key=attrgetter("index"))
+            self._by_class[name] = sorted(chain.from_iterable(groups), key=_position)
         return self._by_class[name]
 
     def class_test(self, name: str) -> Callable[[Element], bool]:

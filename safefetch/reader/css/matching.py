@@ -40,7 +40,10 @@ class Compound:
             self.candidates = candidates
 
     def accepts(self, element: Element) -> bool:
-        return all(test(element) for test in self.tests)
+        for test in self.tests:  # noqa: SIM110 (the hottest loop; `all` takes twice as long)
+            if not test(element):
+                return False
+        return True
 
 
 @dataclass
@@ -52,7 +55,12 @@ class Selector:
     _reached: dict[tuple[int, Element], bool] = field(default_factory=dict)
 
     def select(self) -> list[Element]:
-        found = [element for element in self._candidates() if self.matches(element)]
+        """The elements that match, in document order."""
+        if not all([compound.candidates for compound in self.compounds]):  # noqa: C419
+            return []
+        if len(self.compounds) == 1:
+            return list(filter(self.compounds[0].accepts, self.compounds[0].candidates))
+        found = list(filter(self.matches, self._candidates()))
         self._reached.clear()
         return found
 

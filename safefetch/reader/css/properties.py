@@ -130,13 +130,21 @@ _SHORTHANDS = {
     "overflow": ("overflow-x", "overflow-y"),
     "padding": tuple(f"padding-{side}" for side in SIDES),
 }
-_JUDGED = {*_LONGHANDS, *_RENAMED, *_SHORTHANDS}
+# The two margins move other boxes, which takes a layout to follow.
+_JUDGED = {*_LONGHANDS, *_RENAMED, *_SHORTHANDS} - {"margin-bottom", "margin-right"}
+_NAME_BEFORE_COLON = re.compile(r"(?:^|;)\s*+([\w-]++)\s*+:")
 _PLAIN_NAME = re.compile(r"([\w-]++)[ \t\n]*+:")
 
 
 def declarations(texts: Iterable[str]) -> list[Declaration]:
     """The valid longhands that texts such as `margin: 0` set, in order."""
     return [longhand for text in texts for longhand in _longhands(text)]
+
+
+def may_set_judged_property(css: str) -> bool:
+    """False if no declaration in a block bears on whether text is seen. It errs towards true."""
+    is_obscure = "--" in css or "\\" in css or "/*" in css
+    return is_obscure or not _JUDGED.isdisjoint(_NAME_BEFORE_COLON.findall(css.lower()))
 
 
 def parse_declarations(css: str) -> list[Declaration]:
@@ -146,24 +154,35 @@ def parse_declarations(css: str) -> list[Declaration]:
 
 @cached_if_short
 def _longhands(text: str) -> Sequence[Declaration]:
-    if plain := _PLAIN_NAME.match(text):
-        name = plain[1]
-        if name.startswith("--") and "!" not in text:
-            return [Declaration(name, _LazyValue(text[plain.end() :]))]
-        if not name.startswith("--") and name.lower() not in _JUDGED:
-            return ()
+    plain = _PLAIN_NAME.match(text)
+    if plain and not plain[1].startswith("--") and plain[1].lower() not in _JUDGED:
+        return ()
+    if plain and "!" not in text:
+        name, source = plain[1], text[plain.end() :]
+        if name.startswith("--"):
+            return [Declaration(name, _LazyValue(source))]
+        return _expanded(name.lower(), _value(source.strip(" ")), important=False)
     node = tinycss2.parse_one_declaration(text, skip_comments=True)
     if node.type != "declaration":
         return ()
-    name, value = _RENAMED.get(node.lower_name, node.lower_name), significant(node.value)
-    if name.startswith("--"):
-        return [Declaration(node.name, value, node.important)]
+    if node.name.startswith("--"):
+        return [Declaration(node.name, significant(node.value), node.important)]
+    return _expanded(node.lower_name, significant(node.value), important=node.important)
+
+
+@cached_if_short
+def _value(text: str) -> Value:
+    return significant(tokenize(text))
+
+
+def _expanded(name: str, value: Value, *, important: bool) -> Sequence[Declaration]:
+    name = _RENAMED.get(name, name)
     if name not in _JUDGED or not value:
         return ()
     if has_variable(value):
         longhands = _SHORTHANDS.get(name, (name,))
-        return [Declaration(each, value, node.important, name) for each in longhands]
-    return [Declaration(*pair, node.important) for pair in expand(name, value).items()]
+        return [Declaration(each, value, important, name) for each in longhands]
+    return [Declaration(*pair, important) for pair in expand(name, value).items()]
 
 
 class _LazyValue(Sequence[Token]):
@@ -174,7 +193,7 @@ class _LazyValue(Sequence[Token]):
 
     @cached_property
     def _tokens(self) -> Value:
-        return significant(tokenize(self._text))
+        return _value(self._text)
 
     def __len__(self) -> int:
         return len(self._tokens)

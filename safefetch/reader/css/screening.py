@@ -6,60 +6,80 @@ import re
 import sys
 
 from safefetch.reader.css.index import Index
+from safefetch.reader.css.properties import may_set_judged_property
 
 _ESCAPE = re.compile(r"\\(?:([0-9a-fA-F]{1,6})[ \t\n]?|(.))", re.DOTALL)
 _NAME = re.compile(r"[.#](?:[\w\-\x80-\U0010ffff]++|\\[0-9a-fA-F]{1,6}[ \t\n]?|\\.)++", re.DOTALL)
-_IS_INTRICATE = re.compile(r"""[\\(\["'/]""").search
+_INTRICATE = re.compile(r"""[\\(\["'/]""")
 _PIECE = re.compile(
     rf"""{_NAME.pattern}|\\.|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|/\*.*?(?:\*/|\Z)|[(),\[\]]""",
     re.DOTALL,
 )
-# So plain that it cannot be the invalid selector that makes a browser drop the whole list.
+# An element is never judged as itself being pointed at: see `SelectorParser`.
+_NEVER_TRUE = (":active", ":focus", ":hover", ":visited")
+
+_MAY_PAINT = re.compile(r"background|\ball\s*:|\\[^\"';]*+:", re.IGNORECASE)
+
 _IDENTIFIER = r"-?[a-zA-Z_][\w-]*+"
-_COMPOUND = (
-    rf"[.#]?{_IDENTIFIER}(?:[.#]{_IDENTIFIER})*+(?::(?:hover|focus|active|:?before|:?after))?"
+_SIMPLE = (
+    rf"""[.#]{_IDENTIFIER}|\[{_IDENTIFIER}(?:[~|^$*]?=(?:{_IDENTIFIER}|"[^"\\\n]*+"))?\]"""
+    r"|:(?:hover|focus|active|visited|link|first-child|last-child|:?before|:?after)(?![\w(-])"
 )
-_IS_SURELY_VALID = re.compile(
-    rf"\s*+{_COMPOUND}(?:(?:\s*+[>+~]\s*+|\s++){_COMPOUND})*+\s*+"
-).fullmatch
+_COMPOUND = rf"(?:{_IDENTIFIER}|\*|{_SIMPLE})(?:{_SIMPLE}|:not\((?:{_SIMPLE})\))*+"
+# So plain that it cannot be the invalid selector that makes a browser drop the whole list.
+_SURELY_VALID = re.compile(
+    rf"\s*+{_COMPOUND}(?:(?:\s*+[>+~]\s*+|\s++){_COMPOUND})*+\s*+", flags=re.ASCII
+)
 
 
-def worth_parsing(selectors: str, index: Index) -> str:
-    """The list less plain selectors that cannot match, or nothing if none of them can.
+def worth_parsing(selectors: str, index: Index) -> list[str]:
+    """The selectors of a list, less plain ones that cannot match; none, if none of them can.
 
     A selector cannot match if it requires a class or an id that no element has. The classes that
     are named are recorded in `index`, whether their rule is parsed or not.
     """
-    if _IS_INTRICATE(selectors):
-        return selectors if _may_match(selectors, index) else ""
-    names = _NAME.findall(selectors)
-    index.named_by_rules.update(names)
-    has_all = index.classes_and_ids.issuperset
-    if has_all(names):
-        return selectors
-    if "," not in selectors:
-        return ""
-    parts = [(part, has_all(_NAME.findall(part))) for part in selectors.split(",")]
-    if not any(may_match for _, may_match in parts):
-        return ""
-    return ",".join(part for part, may_match in parts if may_match or not _IS_SURELY_VALID(part))
+    if _INTRICATE.search(selectors):
+        parts = _screen_intricate(selectors, index)
+    else:
+        names = _NAME.findall(selectors)
+        index.named_by_rules.update(names)
+        has_all = index.classes_and_ids.issuperset
+        if "," not in selectors:
+            return [selectors] if has_all(names) and not selectors.endswith(_NEVER_TRUE) else []
+        parts = [
+            (part, has_all(_NAME.findall(part)) and not part.endswith(_NEVER_TRUE))
+            for part in selectors.split(",")
+        ]
+    if not any([may_match for _, may_match in parts]):  # noqa: C419 (a list is faster here)
+        return []
+    return [part for part, may_match in parts if may_match or not _SURELY_VALID.fullmatch(part)]
 
 
-def _may_match(selectors: str, index: Index) -> bool:
+def may_matter(selectors: list[str], declarations: str) -> bool:
+    """Whether a rule may bear on text. Of `::before` and `::after`, only a background does."""
+    if all([each.endswith((":after", ":before")) for each in selectors]):  # noqa: C419
+        return bool(_MAY_PAINT.search(declarations))
+    return may_set_judged_property(declarations)
+
+
+def _screen_intricate(selectors: str, index: Index) -> list[tuple[str, bool]]:
     """For a list with escapes, strings or brackets. A name inside `:not()` is not required."""
-    depth, is_possible, was_possible = 0, True, False
-    for piece in _PIECE.findall(selectors):
+    parts = []
+    start, depth, may_match = 0, 0, True
+    for found in _PIECE.finditer(selectors):
+        piece = found[0]
         if piece[0] in ".#":
             name = _ESCAPE.sub(_unescaped, piece) if "\\" in piece else piece
             index.named_by_rules.add(name)
-            is_possible &= depth > 0 or name in index.classes_and_ids
+            may_match &= depth > 0 or name in index.classes_and_ids
         elif piece in "([":
             depth += 1
         elif piece in ")]":
             depth -= 1
         elif piece == "," and not depth:
-            is_possible, was_possible = True, was_possible or is_possible
-    return is_possible or was_possible
+            parts.append((selectors[start : found.start()], may_match))
+            start, may_match = found.end(), True
+    return [*parts, (selectors[start:], may_match)]
 
 
 def _unescaped(escape: re.Match[str]) -> str:

@@ -12,7 +12,8 @@ from tinycss2.nth import parse_nth  # type: ignore[import-untyped]
 
 from safefetch.reader.css.index import Candidates, Index
 from safefetch.reader.css.matching import Compound, Selector, Test
-from safefetch.reader.css.values import Token, significant, split
+from safefetch.reader.css.values import Token, significant, split, tokenize
+from safefetch.reader.css.syntax import cached_if_short
 from safefetch.reader.tags import names
 from safefetch.reader.tree import Element
 
@@ -54,6 +55,14 @@ _NEVER_AT_FIRST = _POINTING | names(
     "visited"
 )
 _OLD_PSEUDO_ELEMENTS = {"after", "before", "first-letter", "first-line"}
+_BLANKS = r"[ \t\n\r]*+"
+_PLAIN_NAME = r"[a-zA-Z_][\w-]*+"
+_PLAIN = re.compile(
+    rf"{_BLANKS}[.#]?{_PLAIN_NAME}(?:{_BLANKS}[>+~]?{_BLANKS}[.#]?{_PLAIN_NAME})*+{_BLANKS}",
+    re.ASCII,
+)
+_PLAIN_PIECE = re.compile(rf"([\s>+~]*+)([.#]?)({_PLAIN_NAME})", re.ASCII)
+_tokens = cached_if_short(tokenize)
 _POSITIONAL = re.compile(r"(first|last|only|nth|nth-last)-(child|of-type)")
 
 
@@ -71,11 +80,15 @@ class SelectorParser:
     saw_interaction: bool = False
     _saw_parent: bool = False
 
-    def parse(self, tokens: list[Token]) -> list[Selector]:
+    def parse(self, texts: list[str]) -> list[Selector]:
+        """The selectors of one list. Raises `InvalidSelector` if any of them is not valid."""
         selectors = []
-        for part in split(tokens, ","):
+        for text in texts:
             self._saw_parent = False
-            selector = self._complex(part, is_outermost=True)
+            if _PLAIN.fullmatch(text):
+                selector = self._plain(text)
+            else:
+                selector = self._complex(_tokens(text), is_outermost=True)
             is_relative = selector.compounds[0].combinator != " "
             if self.parents and (is_relative or not self._saw_parent):
                 selector.compounds.insert(0, Compound(" ", self.index.elements))
@@ -84,6 +97,27 @@ class SelectorParser:
                 raise InvalidSelector
             selectors.append(selector)
         return selectors
+
+    def _plain(self, text: str) -> Selector:
+        """Most selectors are only tags, classes and ids, and need no tokenizer."""
+        selector = Selector(self.index)
+        for combinator, mark, name in _PLAIN_PIECE.findall(f" {text}"):
+            if combinator:
+                selector.compounds.append(Compound(combinator.strip() or " ", self.index.elements))
+            selector.specificity += self._named(selector.compounds[-1], mark, name)
+        return selector
+
+    def _named(self, compound: Compound, mark: str, name: str) -> int:
+        """Require a class, an id or with no `mark` a tag, and return its specificity."""
+        if mark == ".":
+            compound.require(self.index.class_test(name), self.index.with_class(name))
+            return _CLASS
+        if mark == "#":
+            compound.require(lambda e: e.get("id") == name, self.index.with_id(name))
+            return _ID
+        tag = name.lower()
+        compound.require(lambda element: element.tag == tag, self.index.with_tag(tag))
+        return _TAG
 
     def _complex(self, part: list[Token], *, is_outermost: bool = False) -> Selector:
         selector = Selector(self.index)
@@ -106,17 +140,11 @@ class SelectorParser:
         if token == "*" or token == "|":
             return 0
         if token.type == "ident":
-            tag = token.lower_value
-            compound.require(lambda element: element.tag == tag, self.index.with_tag(tag))
-            return _TAG
+            return self._named(compound, "", token.lower_value)
         if token.type == "hash" and token.is_identifier:
-            candidates = self.index.with_value("id", token.value)
-            compound.require(lambda element: element.get("id") == token.value, candidates)
-            return _ID
+            return self._named(compound, "#", token.value)
         if token == "." and tokens[0].type == "ident":
-            name = tokens.popleft().value
-            compound.require(self.index.class_test(name), self.index.with_class(name))
-            return _CLASS
+            return self._named(compound, ".", tokens.popleft().value)
         if token.type == "[] block":
             compound.require(*self._attribute(significant(token.content)))
             return _CLASS
