@@ -93,4 +93,8 @@ def _is_spelling(before: str, run: str, after: str) -> bool:
 
 def one_line(text: str, report: Callable[[str, str], None] = lambda _kind, _run: None) -> str:
     """`text` as a title or a label: seen characters only, on one line."""
-    return " ".join(without_unseen(text, report).split())
+    if not (text.isascii() and text.isprintable()):
+        text = without_unseen(text, report)
+    elif "  " not in text:
+        return text.strip()
+    return " ".join(text.split())

@@ -22,7 +22,7 @@ _LOOKS_LIKE_HTML = re.compile(
     re.IGNORECASE,
 )
 _LOOKS_LIKE_FEED = re.compile(
-    r"(?:\s|<\?[^>]*+>|<!--.*?-->|<!DOCTYPE[^>]*+>)*+<(?:rss|(?:atom:)?feed|rdf:RDF)[\s>]",
+    r"(?:\s|<\?[^>]*+>|<!--.*?-->|<!DOCTYPE[^>\[]*+(?:\[[^\]]*+\]\s*+)?>)*+<(?:rss|(?:atom:)?feed|rdf:RDF)[\s>]",
     re.DOTALL,
 )
 _NOT_TEXT = re.compile("[\x00-\x08\x0e-\x1a\ufffd]")

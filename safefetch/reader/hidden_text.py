@@ -8,12 +8,12 @@ from safefetch.reader.characters import one_line
 from safefetch.reader.findings import Findings
 from safefetch.reader.tags import INLINE
 from safefetch.reader.text_amounts import TextAmounts
-from safefetch.reader.tree import Element, walk
+from safefetch.reader.tree import Element, Elements, walk
 from safefetch.reader.visibility import Visibility
 
 
 def report_hidden_text(
-    elements: list[Element], visibility: Visibility, amounts: TextAmounts, findings: Findings
+    elements: Elements, visibility: Visibility, amounts: TextAmounts, findings: Findings
 ) -> None:
     """Add every comment and unseen text of the whole page to `findings`, in document order."""
     walk(elements[0], _Reporter(elements, visibility, amounts, findings).visit)
@@ -24,7 +24,7 @@ class _Reporter:
 
     def __init__(
         self,
-        elements: list[Element],
+        elements: Elements,
         visibility: Visibility,
         amounts: TextAmounts,
         findings: Findings,
@@ -35,11 +35,10 @@ class _Reporter:
         self._run: list[str] = []
         self._kind = ""
         self._labels: dict[Element, tuple[str, str]] = {}
-        for element in elements:
-            if element.tag in ("img", "input"):
-                label = element.label()
-                if label and (why := visibility.why_label_unseen(element)):
-                    self._labels[element] = why, f" {one_line(label, findings.hide)} "
+        for element in elements.tagged("img", "input"):
+            label = element.label()
+            if label and (why := visibility.why_label_unseen(element)):
+                self._labels[element] = why, f" {one_line(label, findings.hide)} "
         # Only the paths down to something hidden are walked.
         self._on_a_path: set[Element] = set()
         holders = [element for element in elements if element.has_comment]
@@ -55,6 +54,9 @@ class _Reporter:
         if element in self._labels:
             self._add(*self._labels[element])
         why = self._amounts.why_unseen.get(element, "")
+        if why == "style":  # not reported
+            self._add("", "")
+            return
         for child in element.children:
             if isinstance(child, str):
                 if why or self._run:
@@ -74,7 +76,7 @@ class _Reporter:
     def _add(self, kind: str, text: str) -> None:
         """Go on with the run, or end it if `kind` is another. Seen text has no kind."""
         if kind != self._kind:
-            if self._run and self._kind != "style":
+            if self._run:
                 self._findings.hide(self._kind, "".join(self._run))
             self._run, self._kind = [], kind
         if kind:

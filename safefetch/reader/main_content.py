@@ -116,8 +116,10 @@ class _Finder:
         """The page's `<main>`, unless it holds too little to be what it claims."""
         marked = [
             element
-            for element in self._blocks.shown
-            if element.tag == "main" or element.attributes.get("role") == "main"
+            for element in self._seen.having_any(
+                self._page.elements.tagged("main", or_having=["role"])
+            )
+            if element.tag == "main" or element.get("role") == "main"
         ]
         if not marked:
             return None
@@ -138,8 +140,8 @@ class _Finder:
 
         headings = [
             element
-            for element in self._blocks.shown
-            if element.tag in ("h1", "h2") and self._seen[element] <= _LONGEST_HEADLINE
+            for element in self._page.elements.tagged("h1", "h2")
+            if 0 < self._seen[element] <= _LONGEST_HEADLINE
         ]
         inside = [each for each in headings if self._main and self._main.holds(each)]
         for candidates in (inside, headings):
@@ -181,8 +183,8 @@ class _Finder:
                 yield element, Purpose.ARTICLE_EXTRA
             elif purpose := min(declared, named) if declared and named else declared or named:
                 yield element, purpose
-        for heading in self._blocks.shown:
-            if heading.tag in HEADINGS and (block := self._announced_extra(heading)):
+        for heading in self._seen.having_any(self._page.elements.tagged(*HEADINGS)):
+            if block := self._announced_extra(heading):
                 yield block, Purpose.EXTRA
 
     def _is_the_site_s(self, header: Element) -> bool:
@@ -255,8 +257,8 @@ class _Finder:
         with_teasers = self._prose.without(left_out)
         clutter = self._blocks.clutter.without(left_out)
         scores: dict[Element, float] = {}
-        for element in self._blocks.shown:
-            if element.tag not in _NOT_CONTAINERS and prose[element] and region.holds(element):
+        for element in prose.having_any(self._blocks.inside(region)):
+            if element.tag not in _NOT_CONTAINERS:
                 teasing = with_teasers[element] - prose[element]
                 score = prose[element] - clutter[element] - teasing
                 scores[element] = score if self._follows_headline(element, seen) else score / 2

@@ -8,7 +8,7 @@ from safefetch.reader.characters import one_line
 from safefetch.reader.findings import Findings
 from safefetch.reader.links import absolute_url
 from safefetch.reader.refresh import Refresh, parse_refresh
-from safefetch.reader.tree import Element, parse
+from safefetch.reader.tree import Element, Elements, parse
 
 _OPEN_GRAPH_URLS = {"audio", "image", "secure_url", "url", "video"}
 _MAX_OPEN_GRAPH_KEYS = 100
@@ -17,9 +17,9 @@ _NOT_WORD = re.compile(r"[\W_]+")
 _LONGEST_TITLE = 500  # characters
 
 
-def read_metadata(elements: list[Element], url: str, findings: Findings) -> str:
+def read_metadata(elements: Elements, url: str, findings: Findings) -> str:
     """Fill in the title, description and OpenGraph data, and return the base URL of links."""
-    found = [e for e in elements if e.tag in ("base", "meta", "svg", "title") and e.scope is None]
+    found = [e for e in elements.tagged("base", "meta", "svg", "title") if e.scope is None]
     bases = [absolute_url(url, e.get("href")) for e in found if e.tag == "base" and e.get("href")]
     base_url = bases[0] if bases and bases[0].startswith("http") else url
     end_of_drawings = 0
@@ -44,15 +44,13 @@ def read_metadata(elements: list[Element], url: str, findings: Findings) -> str:
     return base_url
 
 
-def find_refresh(
-    elements: list[Element], base_url: str, url: str, *, is_blank: bool
-) -> Refresh | None:
+def find_refresh(elements: Elements, base_url: str, url: str, *, is_blank: bool) -> Refresh | None:
     """The page's meta refresh. One in `<noscript>` counts only if there is nothing to read."""
     done = 0
-    for element in [each for each in elements if each.tag in ("meta", "noscript")]:
+    for element in elements.tagged("meta", "noscript"):
         if element.scope is not None or element.index < done:
             continue
-        metas = [element]
+        metas: list[Element] = [element]
         if element.tag == "noscript":
             done = element.end
             source = element.own_text()
@@ -73,15 +71,16 @@ def without_site_name(title: str, headlines: list[str], site_name: str, host: st
     pieces = _SEPARATOR.split(title)  # the parts, with the separators between them
     if len(pieces) == 1 or len(title) > _LONGEST_TITLE:
         return title
-    site, host = letters(site_name), letters(host)
+    known = [letters(headline) for headline in headlines]
+    site_names = {letters(site_name), letters(host), *map(letters, host.split(".")[:-1])} - {""}
 
     def is_site(part: str) -> bool:
-        name = letters(part).removeprefix("the")
-        return len(name) > 1 and (name in host or letters(part) == site)
+        name = letters(part)
+        return not site_names.isdisjoint((name, name.removeprefix("the"), f"www{name}"))
 
     cuts = range(1, len(pieces), 2)
     shorter = ["".join(pieces[:cut]) for cut in cuts] + ["".join(pieces[cut + 1 :]) for cut in cuts]
-    for headline in filter(None, map(letters, headlines)):
+    for headline in filter(None, known):
         for candidate in shorter:
             if letters(candidate) == headline and not is_site(candidate):
                 return candidate
@@ -89,6 +88,8 @@ def without_site_name(title: str, headlines: list[str], site_name: str, host: st
         return "".join(pieces[:-2]) or title
     if is_site(pieces[0]):
         return "".join(pieces[2:]) or title
+    if known[:1] == [letters(title)]:
+        return title
     # A bar is never punctuation, as a dash may be.
     is_suffix = "|" in pieces[-2] and len(pieces[-1]) < len(title) / 2
     return "".join(pieces[:-2]) if is_suffix else title

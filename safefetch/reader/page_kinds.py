@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from enum import Enum, auto
 
-from safefetch.reader.tree import Element
+from safefetch.reader.tree import Elements
 
 
 class PageKind(Enum):
@@ -36,10 +36,10 @@ _THREAD_URL = re.compile(
 )
 
 
-def kind_of_page(elements: list[Element], url: str, open_graph_type: str) -> PageKind:
+def kind_of_page(elements: Elements, url: str, open_graph_type: str) -> PageKind:
     """Going by schema.org types, then the OpenGraph type and the words in the URL."""
     types: Counter[str] = Counter()
-    for element in elements:
+    for element in elements.tagged("script", or_having=["itemtype"]):
         if element.tag == "script" and element.keyword("type") == "application/ld+json":
             types.update(_SCHEMA_TYPE.findall(element.own_text()))
         elif "itemtype" in element.attributes:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from safefetch.reader.tags import HEADINGS, names
 from safefetch.reader.text_amounts import TextAmounts
-from safefetch.reader.tree import Element
+from safefetch.reader.tree import Element, Elements
 
 _TARGET_ATTRIBUTES = ("aria-controls", "data-bs-target", "data-target")
 _TOGGLE_ATTRIBUTES = ("data-bs-toggle", "data-toggle")
@@ -24,15 +24,15 @@ _ACCORDION_BODY = re.compile(
 _LONGEST_LABEL = 300  # characters
 
 
-def openable_panels(elements: list[Element], amounts: TextAmounts) -> set[Element]:
+def openable_panels(elements: Elements, amounts: TextAmounts) -> set[Element]:
     """The elements with hidden text and no other, that a control with a visible label opens."""
     if not amounts.unseen[elements[0]]:
         return set()
-    by_id = {each.get("id"): each for each in reversed(elements) if "id" in each.attributes}
+    by_id = {each.get("id"): each for each in reversed(elements.by_attribute.get("id", ()))}
     pairs = [
         (element, panel)
-        for element in elements
-        if not _MARKS_OF_A_CONTROL.isdisjoint(element.attributes) and _is_control(element)
+        for element in elements.tagged(or_having=_MARKS_OF_A_CONTROL)
+        if _is_control(element)
         for panel in _targets(element, by_id, elements)
     ]
     for panel in amounts.unseen.having_any(elements):
@@ -64,9 +64,7 @@ def _is_enabled(control: Element) -> bool:
     return "disabled" not in control.attributes and control.keyword("aria-disabled") != "true"
 
 
-def _targets(
-    control: Element, by_id: dict[str, Element], elements: list[Element]
-) -> Iterator[Element]:
+def _targets(control: Element, by_id: dict[str, Element], elements: Elements) -> Iterator[Element]:
     """The panels that a control names, or else the one that follows it."""
     toggles = {control.keyword(name) for name in _TOGGLE_ATTRIBUTES} - {""}
     if not toggles <= _TOGGLES or control.keyword("aria-haspopup") not in ("", "false"):

@@ -17,6 +17,7 @@ _SHORTEST_PROSE = 50
 _SHORTEST_TEASER_TITLE = 15
 _LONGEST_TEASER = 700
 _LONGEST_CELL = 500  # if it is also most of its table, that table is a page's layout
+_MOST_ELEMENTS_READ = 200  # or reading each of many nested elements would be quadratic
 _FEWEST_TEASERS = 3
 _MOSTLY_LINKS = 0.7
 _LABEL_WEIGHT = 0.3  # a short text in no paragraph counts this much against its container
@@ -54,7 +55,10 @@ class Blocks:
                 self._links[block.index] += linked.own[element.index]
         self._classify()
         for inline, block in block_of.items():
-            if self.prose.own[block.index] and seen[inline] < self._text[block.index] / 2:
+            is_sentence = self.prose.own[block.index] or (
+                block.tag in _TEXT_BLOCKS and block.has_text
+            )
+            if is_sentence and (seen[inline] < self._text[block.index] / 2 or inline.tag != "span"):
                 self.inseparable.add(inline)
 
     def _zeros(self) -> list[int]:
@@ -85,8 +89,8 @@ class Blocks:
     def link_count(self) -> Totals:
         """The number of links that have text."""
         counts = self._zeros()
-        for element in self.shown:
-            counts[element.index] = element.tag == "a"
+        for link in self.amounts.seen.having_any(self._elements.tagged("a")):
+            counts[link.index] = 1
         return Totals(counts)
 
     def is_mostly_links(self, element: Element) -> bool:
@@ -120,11 +124,9 @@ class Blocks:
             ]
         )
         alike: dict[tuple[Element | None, str, str], list[Element]] = defaultdict(list)
-        for element in self.shown:
+        for element in titles.having_any(self.shown):
             if (
-                linked[element]
-                and titles[element]
-                and linked[element] < seen[element] < _LONGEST_TEASER
+                linked[element] < seen[element] < _LONGEST_TEASER
                 and element.tag not in ("dl", "p", "section", "td", "tr", "ul")
                 and not (self.verbatim[element] or element in self.inseparable)
             ):
@@ -134,7 +136,9 @@ class Blocks:
                 yield from group
 
     def text_of(self, element: Element) -> str:
-        """The seen text of a small element, such as a heading, on one line."""
+        """The seen text of a small element, such as a heading; nothing for a large one."""
+        if element.end - element.index > _MOST_ELEMENTS_READ:
+            return ""
         parts: list[str] = []
         pending: list[Element | str] = [element]
         while pending:

@@ -45,7 +45,7 @@ class Page:
         self.elements = with_sections_in_place(tree.parse(html, scripting=scripting))
         self.visibility = Visibility(self.elements, Cascade(self.elements))
         if not scripting:
-            self.visibility.reveal({e for e in self.elements if e.tag == "noscript"})
+            self.visibility.reveal(self.elements.tagged("noscript"))
         self.amounts = TextAmounts(self.elements, self.visibility)
 
     def reveal(self, chosen: set[Element], *, unfold: bool = False) -> None:
@@ -59,12 +59,8 @@ class Page:
 
     @cached_property
     def _frame(self) -> list[Element]:
-        outermost: list[Element] = []
-        for element in self.elements:
-            is_frame = element.tag in _FRAME or element.attributes.get("role") in _FRAME_ROLES
-            if is_frame and not (outermost and outermost[-1].holds(element)):
-                outermost.append(element)
-        return outermost
+        marked = self.elements.tagged(*_FRAME, or_having=["role"])
+        return _outermost([e for e in marked if e.tag in _FRAME or e.get("role") in _FRAME_ROLES])
 
 
 def as_seen(html: str, findings: Findings) -> Page:
@@ -109,7 +105,7 @@ def _note_use(findings: Findings, subject: str) -> None:
 
 def _is_script_shell(page: Page, seen: int) -> bool:
     """Whether it has a script, and shows only menus or a request to wait."""
-    if not any(e.tag == "script" and "json" not in e.keyword("type") for e in page.elements):
+    if not any("json" not in each.keyword("type") for each in page.elements.tagged("script")):
         return False
     amounts = page.amounts
     plain = [
@@ -168,7 +164,7 @@ def _page_containers(page: Page) -> set[Element]:
 
 def _without_scripts(html: str, page: Page) -> Page | None:
     """The page with scripts off, if that shows its content and the page with them does not."""
-    sources = [element.own_text() for element in page.elements if element.tag == "noscript"]
+    sources = [element.own_text() for element in page.elements.tagged("noscript")]
     at_most = sum(len(_TAG_OR_SPACE.sub("", source)) for source in sources)
     if at_most < _SMALLEST_PAGE:
         return None
@@ -176,11 +172,19 @@ def _without_scripts(html: str, page: Page) -> Page | None:
     if at_most <= seen:
         return None
     unscripted = Page(html, scripting=False)
-    holders = [element for element in unscripted.elements if element.tag == "noscript"]
+    holders = _outermost(unscripted.elements.tagged("noscript"))
     length = sum(unscripted.amounts.seen[holder] for holder in holders)
     is_post = length > seen and _has_page_structure(unscripted.elements, holders)
     is_all = seen <= _NEARLY_EMPTY and length >= seen * _TIMES_LARGER
     return unscripted if length >= _SMALLEST_PAGE and (is_post or is_all) else None
+
+
+def _outermost(elements: list[Element]) -> list[Element]:
+    found: list[Element] = []
+    for element in elements:
+        if not (found and found[-1].holds(element)):
+            found.append(element)
+    return found
 
 
 def _has_page_structure(elements: list[Element], containers: list[Element]) -> bool:

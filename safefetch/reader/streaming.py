@@ -8,22 +8,24 @@ from __future__ import annotations
 
 import re
 
-from safefetch.reader.tree import Element, renumbered
+from safefetch.reader.tree import Element, Elements, renumbered
 
 # $RC and $RR take the slot and then the section; $RS takes them the other way round.
 _MOVE = re.compile(r"""\$R([CRS])\(\s*["']([^"']{1,100})["']\s*,\s*["']([^"']{1,100})["']""")
 _STARTS_BOUNDARY = {"$", "$?", "$!", "$~"}
 
 
-def with_sections_in_place(elements: list[Element]) -> list[Element]:
+def with_sections_in_place(elements: Elements) -> Elements:
     """The page as it is once every streamed section has replaced its placeholder."""
-    slots = {e.get("id"): e for e in elements if e.tag == "template" and "id" in e.attributes}
+    slots = {e.get("id"): e for e in elements.tagged("template") if "id" in e.attributes}
     if not slots:
         return elements
-    by_id = {element.get("id"): element for element in elements if "id" in element.attributes}
+    by_id = {element.get("id"): element for element in elements.by_attribute["id"]}
     sections: dict[Element, Element] = {}
     boundaries = set()
-    for script in (element for element in elements if element.tag == "script"):
+    for script in elements.tagged("script"):
+        if script.keyword("type") not in ("", "module", "text/javascript"):
+            continue
         for call, first, second in _MOVE.findall(script.own_text()):
             slot_id, section_id = (second, first) if call == "S" else (first, second)
             slot, section = slots.get(slot_id), by_id.get(section_id)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from itertools import accumulate
 
-from safefetch.reader.tree import Element
+from safefetch.reader.tree import Element, Elements
 from safefetch.reader.visibility import Visibility
 
 # Their text is a program or a label of the window, which no script would put on the page.
@@ -53,16 +53,15 @@ class TextAmounts:
         is_in_link: By element number, whether it is a link or inside one.
     """
 
-    def __init__(self, elements: list[Element], visibility: Visibility) -> None:
+    def __init__(self, elements: Elements, visibility: Visibility) -> None:
         seen, linked, unseen = ([0] * len(elements) for _ in range(3))
         self.why_unseen: dict[Element, str] = {}
         self.is_in_link = [False] * len(elements)
-        for element in elements:
+        for link in elements.tagged("a"):
+            if "href" in link.attributes and not self.is_in_link[link.index]:
+                self.is_in_link[link.index : link.end] = [True] * (link.end - link.index)
+        for element in [each for each in elements if each.has_text]:
             at = element.index
-            if element.tag == "a" and "href" in element.attributes and not self.is_in_link[at]:
-                self.is_in_link[at : element.end] = [True] * (element.end - at)
-            if not element.has_text:
-                continue
             if why := visibility.why_unseen(element):
                 self.why_unseen[element] = why
                 if element.tag not in NOT_CONTENT and why not in ("not_rendered", "template"):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cached_property
 from itertools import pairwise
+from operator import attrgetter
 
 from selectolax.lexbor import LexborHTMLParser, LexborNode, SelectolaxError
 
@@ -107,7 +109,34 @@ class Element:
             element = element.parent
 
 
-def parse(html: str, *, scripting: bool) -> list[Element]:
+class Elements(list[Element]):
+    """Every element of a page in document order, which is the order of their `index`."""
+
+    @cached_property
+    def by_tag(self) -> dict[str, list[Element]]:
+        """The elements of each tag. Many stages want a few rare ones."""
+        found = defaultdict(list)
+        for element in self:
+            found[element.tag].append(element)
+        return dict(found)
+
+    @cached_property
+    def by_attribute(self) -> dict[str, list[Element]]:
+        """The elements that have each attribute."""
+        found = defaultdict(list)
+        for element in self:
+            for name in element.attributes:
+                found[name].append(element)
+        return dict(found)
+
+    def tagged(self, *tags: str, or_having: Iterable[str] = ()) -> list[Element]:
+        """Those with one of `tags` or of the attributes `or_having`, in document order."""
+        groups = [self.by_tag.get(tag, ()) for tag in tags]
+        groups += [self.by_attribute.get(name, ()) for name in or_having]
+        return sorted(set().union(*groups), key=attrgetter("index"))
+
+
+def parse(html: str, *, scripting: bool) -> Elements:
     """Every element of the page, the root first, as a browser would arrange them."""
     try:
         root = LexborHTMLParser(html, scripting=scripting).root
@@ -123,7 +152,7 @@ def parse(html: str, *, scripting: bool) -> list[Element]:
         while node is None:
             parent.end = len(elements)
             if parent.parent is None:
-                return elements
+                return Elements(elements)
             previous, parent, node = parent, parent.parent, resume.pop()
         tag = node.tag
         if tag == "-text":
@@ -164,9 +193,9 @@ def walk(root: Element, visit: Callable[[Element], Iterator[Element]]) -> None:
             stack.append(visit(child))
 
 
-def renumbered(root: Element, unwrap: Collection[Element]) -> list[Element]:
+def renumbered(root: Element, unwrap: Collection[Element]) -> Elements:
     """Every element, once `children` have been changed. Those in `unwrap` leave only theirs."""
-    elements: list[Element] = []
+    elements = Elements()
 
     def visit(parent: Element) -> Iterator[Element]:
         parent.index = len(elements)

@@ -73,8 +73,10 @@ def copies(blocks: Blocks, container: Element, seen: Totals) -> Iterator[Element
         if not _SHORTEST_COPY <= seen[element] <= _LONGEST_COPY or element in blocks.inseparable:
             continue
         is_outermost = element.parent and seen[element.parent] > seen[element]
-        if is_outermost and not blocks.verbatim[element]:
-            if (text := blocks.text_of(element)) in texts:
+        # Two products may well have the same list of features.
+        is_own_text = blocks.prose[element] or blocks.amounts.linked[element]
+        if is_outermost and is_own_text and not blocks.verbatim[element]:
+            if (text := blocks.text_of(element)) and text in texts:
                 done = element.end
                 yield element
             texts.add(text)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import accumulate
 
 from safefetch.reader.css.appearance import Appearance, ElementTraits, canvas, derive, is_off_screen
@@ -11,7 +11,7 @@ from safefetch.reader.css.cascade import Cascade
 from safefetch.reader.css.media import View
 from safefetch.reader.css.style import Style
 from safefetch.reader.tags import names
-from safefetch.reader.tree import Element
+from safefetch.reader.tree import Element, Elements
 
 _NEVER_DRAWN = {
     "script": "script",
@@ -34,8 +34,6 @@ _SVG_TEXT = {"a", "text", "textpath", "tspan"}
 _CONCEALING = {"display", "visibility", "opacity"}
 _FOLDING = {"content-visibility", "height", "max-height"}
 
-_shared_traits = lru_cache(1_024)(ElementTraits)  # finding one is faster than making one
-
 
 class Visibility:
     """The verdict on each element of a page, worked out when it is first asked for.
@@ -45,14 +43,19 @@ class Visibility:
 
     def __init__(
         self,
-        elements: list[Element],
+        elements: Elements,
         cascade: Cascade,
     ) -> None:
         self._elements = elements
         self._cascade = cascade
         self.revealed: set[Element] = set()
         self.unfolded: set[Element] = set()
+        # All others have traits that follow from their tag, their `href` and their classes.
+        self._unusual = set(elements.tagged("dialog", "template", or_having=["hidden", "popover"]))
+        for holder in elements.tagged(*_MAY_HAVE_FALLBACK):
+            self._unusual.update(holder.child_elements())
         self._over_artwork: dict[Element, bool] = {}
+        self._is_removed: dict[Element, bool] = {}
         self._views = cascade.views()
         self._canvas = canvas(is_known=not cascade.has_linked_sheet, is_dark=cascade.is_dark)
         self._derived: dict[Hashable, Appearance] = {}
@@ -61,6 +64,7 @@ class Visibility:
     def reveal(self, chosen: Collection[Element], *, unfold: bool = False) -> None:
         """Judge `chosen` as if a script had shown them, and with `unfold` given them room too."""
         self.revealed.update(chosen)
+        self._unusual.update(chosen)
         self.unfolded.update(chosen if unfold else ())
         done = 0
         for element in sorted(chosen, key=lambda element: element.index):
@@ -69,14 +73,16 @@ class Visibility:
                 for known in self._known:
                     known[element.index : done] = [None] * (done - element.index)
         self._over_artwork.clear()
+        self._is_removed.clear()
         vars(self).pop("_artwork_before", None)
 
     def why_unseen(self, element: Element) -> str:
         """Why the text directly inside `element` is seen in no view; empty if it is seen."""
         first = self._appearance(element)
         if not first.unseen:
-            return self._why_not_drawn(element, first)
-        if element.tag in ("script", "style"):  # no view differs on these
+            may_not_be_drawn = first.in_svg or element.tag in _MAY_HAVE_FALLBACK
+            return self._why_not_drawn(element, first) if may_not_be_drawn else ""
+        if first.removed and self.is_removed(element):
             return first.unseen
         reasons = set()
         for appearance in self._appearances(element):
@@ -87,7 +93,7 @@ class Visibility:
 
     def why_box_unseen(self, element: Element) -> str:
         """As `why_unseen`, for a picture: its font and its colours do not matter."""
-        for each in self._appearances(element):
+        for each in () if self.is_removed(element) else self._appearances(element):
             if each.is_visible and not (each.removed or is_off_screen(each)):
                 return ""
         return self._appearance(element).unseen
@@ -102,7 +108,21 @@ class Visibility:
         """Whether nothing inside `element` can be seen, whatever its own style."""
         if not self._appearance(element).removed:
             return False
-        return all(each.removed for each in self._appearances(element))
+        # What is known of an ancestor saves judging all that is in a closed menu in every view.
+        first_view, path = self._known[0], [element]
+        while path[-1] not in self._is_removed and (above := path[-1].parent):
+            if not ((appearance := first_view[above.index]) and appearance.removed):
+                break
+            path.append(above)
+        is_removed = False
+        for each in reversed(path):
+            is_removed = self._is_removed[each] = (
+                is_removed
+                or self._is_removed.get(each)
+                or each.tag in ("script", "style")
+                or all(appearance.removed for appearance in self._appearances(each))
+            )
+        return is_removed
 
     def display(self, element: Element) -> str:
         """The `display` that the page gives it, if any, in the first view that shows it."""
@@ -113,7 +133,7 @@ class Visibility:
 
     def has_foreign_class(self, element: Element) -> bool:
         """Whether a linked style sheet, which is not fetched, may be styling it."""
-        return self._cascade.has_foreign_class(element)
+        return element in self._cascade.with_foreign_class
 
     def _appearances(self, element: Element) -> Iterator[Appearance]:
         return (self._appearance(element, view) for view in range(len(self._views)))
@@ -128,12 +148,23 @@ class Visibility:
             above = above.parent
         appearance = appearance or self._canvas
         view = self._views[view_number]
-        signature, revealed = self._cascade.signature, self.revealed
+        signature, unusual = self._cascade.signature, self._unusual
+        foreign, styled = self._cascade.with_foreign_class, self._cascade.styled
         for each in reversed(path):
             key: Hashable = appearance  # inside what is removed, an element's own style is moot
             if not appearance.removed:
-                how_revealed = each in revealed and 1 + (each in self.unfolded)
-                key = appearance, self._traits(each), how_revealed, signature(each, view)
+                if each in unusual:
+                    how_revealed = each in self.revealed, each in self.unfolded
+                    key = appearance, self._traits(each), how_revealed, signature(each, view)
+                else:
+                    is_link, is_foreign = "href" in each.attributes, each in foreign
+                    key = (
+                        appearance,
+                        each.tag,
+                        is_link,
+                        is_foreign,
+                        each in styled and signature(each, view),
+                    )
             if (derived := self._derived.get(key)) is None:
                 derived = self._derived[key] = self._derive(each, appearance, view)
             appearance = known[each.index] = derived
@@ -161,8 +192,8 @@ class Visibility:
         elif "popover" in attributes or (tag == "dialog" and "open" not in attributes):
             unshown = "display"
         is_link = tag == "a" and "href" in attributes
-        is_foreign = "class" in attributes and self._cascade.has_foreign_class(element)
-        return _shared_traits(tag, unshown, True, is_link, is_foreign)
+        is_foreign = element in self._cascade.with_foreign_class
+        return ElementTraits(tag, unshown, True, is_link, is_foreign)
 
     def _derive(self, element: Element, parent: Appearance, view: View) -> Appearance:
         traits = self._traits(element)

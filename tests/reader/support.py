@@ -1,6 +1,8 @@
 import io
 import re
 
+from fontTools.fontBuilder import FontBuilder
+from fontTools.misc.psCharStrings import T2CharString
 from pypdf import PdfWriter
 from pypdf.generic import ArrayObject, ContentStream, DictionaryObject, FloatObject, NameObject
 
@@ -8,7 +10,8 @@ from safefetch.reader import Document
 from safefetch.reader.convert import convert
 from tests.support.origin import reply
 
-URL = "https://www.site.test/docs/page.html"
+SITE = "https://www.site.test"
+URL = f"{SITE}/docs/page.html"
 
 
 def converted(body, content_type="text/html; charset=utf-8", whole_page=False):
@@ -28,10 +31,10 @@ def shown(text, before="", size=12, at="72 700"):
     return f"q BT {before} /F1 {size} Tf {at} Td ({text}) Tj ET Q\n"
 
 
-def pdf(*pages, title=None, password=None, form="", form_matrix=(1, 0, 0, 1, 0, 0)):
+def pdf(*pages, title=None, password=None, form="", form_matrix=(1, 0, 0, 1, 0, 0), font=None):
     """A page may draw `/Form Do` and `/Picture Do`, and set `/Clear gs`."""
     writer = PdfWriter()
-    font = _dictionary(Type="/Font", Subtype="/Type1", BaseFont="/Helvetica")
+    font = font or _dictionary(Type="/Font", Subtype="/Type1", BaseFont="/Helvetica")
     resources = {
         "Font": _dictionary(F1=font),
         "ExtGState": _dictionary(Clear=_dictionary(ca=FloatObject(0))),
@@ -52,6 +55,20 @@ def pdf(*pages, title=None, password=None, form="", form_matrix=(1, 0, 0, 1, 0, 
         writer.encrypt(password, "owner", algorithm="AES-128")
     writer.write(file := io.BytesIO())
     return file.getvalue()
+
+
+def mathematics_font():
+    """As TeX embeds one: only the font program says that the code of "2" draws "element of"."""
+    glyphs = {ord("x"): "x", ord("2"): "element", ord("X"): "X"}
+    builder = FontBuilder(1000, isTTF=False)
+    builder.setupGlyphOrder(order := [".notdef", *glyphs.values()])
+    builder.setupCFF("Maths", {}, {name: T2CharString(program=["endchar"]) for name in order}, {})
+    table = builder.font["CFF "]
+    table.cff.topDictIndex[0].Encoding = [glyphs.get(code, ".notdef") for code in range(256)]
+    program = _stream("", Subtype="/Type1C")
+    program.set_data(table.compile(builder.font))
+    descriptor = _dictionary(Type="/FontDescriptor", FontName="/Maths", FontFile3=program)
+    return _dictionary(Type="/Font", Subtype="/Type1", BaseFont="/Maths", FontDescriptor=descriptor)
 
 
 def _stream(operations, **entries):

@@ -1,7 +1,7 @@
 import pytest
 
 from safefetch.reader import Unreadable
-from tests.reader.support import converted, pdf, shown
+from tests.reader.support import converted, mathematics_font, pdf, shown
 
 PDF = "application/pdf"
 BLACK_BOX = "0 0 612 792 re f\n"
@@ -95,3 +95,11 @@ def test_a_pdf_without_text_says_so():
 def test_a_damaged_pdf_is_an_error(body):
     with pytest.raises(Unreadable, match="damaged"):
         converted(body, PDF)
+
+
+def test_ligatures_are_spelt_out():
+    assert converted(pdf(shown(r"\256rst \257oor")), PDF).markdown == "first floor"
+
+
+def test_mathematics_is_read_by_the_encoding_inside_its_font():
+    assert converted(pdf(shown("x2X"), font=mathematics_font()), PDF).markdown == "x\u2208X"

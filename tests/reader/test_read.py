@@ -274,3 +274,30 @@ def test_a_worker_answers_in_order_and_exits_with_its_parent():
 @posix
 def test_a_busy_worker_whose_parent_is_gone_ends_itself():
     assert run_worker(request(ENDLESS, seconds=0)).returncode == -signal.SIGALRM
+
+
+def test_html_is_asked_for_by_name_unless_the_caller_asks_otherwise(origins, any_read):
+    origin = origins.start()
+    any_read(origin.url)
+    any_read(origin.url, headers={"accept": "application/json"})
+    first, second = (request.headers["accept"] for request in origin.requests)
+    assert (first.partition(",")[0], second) == ("text/html", "application/json")
+
+
+def test_whole_page_reaches_the_worker(origins, any_read):
+    url = origins.start().serve(typed("<nav>Menu</nav><p>Text"))
+    assert any_read(url).markdown == "Text"
+    assert any_read(url, whole_page=True).markdown == "Menu\n\nText"
+
+
+@pytest.mark.parametrize(
+    ("label", "path"),
+    [
+        *((f"application/{name}", "/a") for name in ("x-download", "x-octet-stream", "acrobat")),
+        ("unknown/unknown", "/a"),
+        ("application/x-the-site-s-own", "/a.PDF"),
+    ],
+)
+def test_a_pdf_is_read_under_a_vague_label(origins, label, path):
+    url = origins.start().serve(typed(pdf(shown("Whole")), label), path=path)
+    assert read(url, **origins.settings()).markdown == "Whole"

@@ -31,7 +31,9 @@ _BEYOND_THE_EDGE = -300.0  # pixels, for a box that is placed on the page itself
 
 _DARK_CANVAS = Colour(0.07, 0.07, 0.07)
 _OWN_COLOURS = {"button", "dialog", "mark", "select", "textarea"}
-_OUTLINES = ("text-shadow", "-webkit-text-stroke", "mix-blend-mode", "stroke")
+_OUTLINES = {"text-shadow", "-webkit-text-stroke", "mix-blend-mode", "stroke"}
+_FADING = {"filter", "opacity", "visibility"}
+_PAINTING = {"background-color", "background-image", "box-shadow", BACKDROP}
 _SIZE_WORDS = {"smaller": 1 / 1.2, "larger": 1.2}
 
 
@@ -124,10 +126,10 @@ def is_off_screen(appearance: Appearance) -> bool:
 
 
 def _set_font_size(appearance: Appearance, traits: ElementTraits, style: Style) -> None:
-    keyword = style.keyword("font-size")
-    size = style.length(
-        "font-size", Scale(appearance.font_size, appearance.root_font_size, appearance.font_size)
-    )
+    keyword, size = style.keyword("font-size"), None
+    if "font-size" in style.values:
+        inherited = appearance.font_size
+        size = style.length("font-size", Scale(inherited, appearance.root_font_size, inherited))
     if size is not None:
         appearance.font_size = size
     elif keyword in _SIZE_WORDS:
@@ -140,9 +142,7 @@ def _set_font_size(appearance: Appearance, traits: ElementTraits, style: Style) 
         appearance.root_font_size = appearance.font_size
 
 
-def _set_presence(
-    appearance: Appearance, traits: ElementTraits, style: Style, scale: Scale
-) -> None:
+def _set_fading(appearance: Appearance, style: Style) -> None:
     if visibility := style.keyword("visibility"):
         inherits = visibility in ("inherit", "unset", "revert", "revert-layer")
         appearance.is_visible = (
@@ -156,6 +156,12 @@ def _set_presence(
         if (opacity := length(token, Scale(whole=1))) is not None:
             appearance.opacity *= min(opacity, 1)
 
+
+def _set_presence(
+    appearance: Appearance, traits: ElementTraits, style: Style, scale: Scale
+) -> None:
+    if not _FADING.isdisjoint(style.values):
+        _set_fading(appearance, style)
     has_own_display = appearance.display not in ("", "none", "revert", "revert-layer")
     if traits.unshown and not (traits.can_be_shown and has_own_display):
         appearance.removed = traits.unshown
@@ -193,13 +199,8 @@ def _set_place(appearance: Appearance, traits: ElementTraits, style: Style, scal
 def _set_colours(appearance: Appearance, traits: ElementTraits, style: Style) -> None:
     if traits.has_foreign_class or traits.tag in _OWN_COLOURS or appearance.in_svg:
         appearance.colour = appearance.background = None
-    schemes = set(map(word, style.get("color-scheme")))
-    if (
-        traits.tag == "html"
-        and appearance.background
-        and "dark" in schemes
-        and "light" not in schemes
-    ):
+    schemes = set(map(word, style.get("color-scheme"))) if traits.tag == "html" else set()
+    if appearance.background and "dark" in schemes and "light" not in schemes:
         appearance.colour, appearance.background = WHITE, _DARK_CANVAS
 
     if value := style.get("color"):
@@ -215,8 +216,9 @@ def _set_colours(appearance: Appearance, traits: ElementTraits, style: Style) ->
         paint = style.values[fill][0]
         appearance.fill = Colour(0, 0, 0, 0) if word(paint) == "none" else colour(paint)
 
-    _set_background(appearance, style)
-    if any(name in style.values for name in _OUTLINES):
+    if not _PAINTING.isdisjoint(style.values):
+        _set_background(appearance, style)
+    if not _OUTLINES.isdisjoint(style.values):
         appearance.is_outlined = any(
             style.has(n) and _stands_out(style.get(n), appearance) for n in _OUTLINES
         )

@@ -19,9 +19,9 @@ from safefetch.reader.css.media import INTERACTING_VIEWS, VIEWS, View
 from safefetch.reader.css.properties import Declaration, parse_declarations
 from safefetch.reader.css.screening import may_matter, worth_parsing
 from safefetch.reader.css.selectors import InvalidSelector, SelectorParser
-from safefetch.reader.css.syntax import statements
+from safefetch.reader.css.syntax import cached_if_short, statements
 from safefetch.reader.css.values import Token, significant, split, tokenize, word
-from safefetch.reader.tree import Element
+from safefetch.reader.tree import Element, Elements
 
 BACKDROP = "::backdrop"  # a background painted by ::before or ::after
 
@@ -38,6 +38,7 @@ _HINTS_BY_TAG = {
     "font": {"color": "color"},
     "svg": _SVG_HINTS | _SIZE_HINTS,
 }
+_STYLING_ATTRIBUTES = {"style"}.union(*_HINTS_BY_TAG.values())
 _MAX_NESTING = 32  # rules inside rules; each level scans its text again
 _PLAIN_AT_KEYWORD = re.compile(r"@([\w-]++)(?!\\)")
 _CONTAINER_NAME = re.compile(r"^\s*+[\w-]++(?!\()")
@@ -51,7 +52,8 @@ class Block(NamedTuple):
     specificity: int
     order: int
     views: frozenset[View]
-    declarations: list[Declaration]
+    body: str  # tokenized only once an element that it matches is judged
+    is_for_pseudo_element: bool
 
 
 class _Context(NamedTuple):
@@ -62,27 +64,25 @@ class _Context(NamedTuple):
     layer: tuple[float, ...] = ()
     parents: Sequence[Selector] = ()
     interacting: bool | None = None  # undecided until a selector depends on it
-    depth: int = 0
 
 
 class Cascade:
     """The style rules of one page, each matched to its elements."""
 
-    def __init__(self, elements: list[Element]) -> None:
+    def __init__(self, elements: Elements) -> None:
         self._elements = elements
         self._blocks: dict[Element, list[Block]] = defaultdict(list)
         self._order = count()
+        self._depth = 0  # of the rule that is being read
         self._layers: dict[tuple[tuple[float, ...], str], int] = {}
         self._parsed: dict[str, list[Declaration]] = {}
         self._conditions: set[frozenset[View]] = set()
         self._keyframes: dict[str, list[str]] = defaultdict(list)
         self._animated: dict[str, set[str]] = {}
-        self._is_foreign: dict[str, bool] = {}  # by class attribute
         self.has_linked_sheet = False
         self.is_dark = False
-        for element in elements:
-            if element.tag in ("link", "meta", "style"):
-                self._read_element(element)
+        for element in elements.tagged("link", "meta", "style"):
+            self._read_element(element)
 
     @cached_property
     def index(self) -> Index:
@@ -96,17 +96,19 @@ class Cascade:
             distinct.setdefault(tuple(view in views for views in conditions), view)
         return list(distinct.values())
 
-    def has_foreign_class(self, element: Element) -> bool:
-        """Whether it has a class that only a sheet we have not seen can give a meaning."""
-        if not self.has_linked_sheet or "class" not in element.attributes:
-            return False
-        if not self._blocks:
-            return True
-        classes = element.get("class")
-        if classes not in self._is_foreign:
-            named = self.index.named_by_rules
-            self._is_foreign[classes] = not named.issuperset(map(".".__add__, element.classes()))
-        return self._is_foreign[classes]
+    @cached_property
+    def with_foreign_class(self) -> set[Element]:
+        """The elements with a class that only a sheet we have not seen can give a meaning."""
+        if not self.has_linked_sheet:
+            return set()
+        if not any(self._declarations(b) for blocks in self._blocks.values() for b in blocks):
+            return set(self._elements.by_attribute.get("class", ()))
+        return self.index.with_unnamed_class()
+
+    @cached_property
+    def styled(self) -> set[Element]:
+        """The elements that may have declarations."""
+        return {*self._blocks, *self._elements.tagged(or_having=_STYLING_ATTRIBUTES)}
 
     def animated(self, animation: str) -> set[str]:
         """The properties that the `@keyframes` of this name change."""
@@ -141,7 +143,7 @@ class Cascade:
         own = self._parse(inline) if inline else []
         important = []
         for block in ranked:
-            for declaration in block.declarations:
+            for declaration in self._declarations(block):
                 winners[declaration.name] = declaration
                 if declaration.important:
                     important.append((block.layer, declaration))
@@ -151,6 +153,18 @@ class Cascade:
         winners.update((each.name, each) for _, each in important)
         winners.update((each.name, each) for each in own if each.important)
         return winners
+
+    def _declarations(self, block: Block) -> list[Declaration]:
+        found = self._parse(block.body)
+        if not block.is_for_pseudo_element:
+            return found
+        painted = [
+            each
+            for each in found
+            if each.name.startswith("background")
+            and word(each.value[0]) not in ("none", "transparent")
+        ]
+        return [Declaration(BACKDROP, each.value) for each in painted[:1]]
 
     def _hinted(self, element: Element, hints: dict[str, str]) -> list[Declaration]:
         found = []
@@ -165,7 +179,10 @@ class Cascade:
 
     def _parse(self, css: str) -> list[Declaration]:
         if css not in self._parsed:
-            self._parsed[css] = parse_declarations(css)
+            try:
+                self._parsed[css] = parse_declarations(css)
+            except RecursionError:  # browsers, too, give up on a value this deep
+                self._parsed[css] = []
         return self._parsed[css]
 
     def _read_element(self, element: Element) -> None:
@@ -187,7 +204,7 @@ class Cascade:
     def _read_rules(self, rules: Iterable[tuple[str, str | None]], context: _Context) -> None:
         for head, body in rules:
             try:
-                if head.startswith("@"):
+                if head[:1] == "@":
                     self._read_at_rule(head, body or "", context)
                 elif body and (selectors := worth_parsing(head, self.index)):
                     self._read_style_rule(selectors, body, context)
@@ -242,32 +259,28 @@ class Cascade:
     def _read_block(self, body: str, context: _Context) -> None:
         for selector in context.parents:
             self._apply(selector, body, context)
-        if context.depth < _MAX_NESTING and ("{" in body or "@" in body):
-            self._read_rules(statements(body), context._replace(depth=context.depth + 1))
+        if self._depth < _MAX_NESTING and ("{" in body or "@" in body):
+            self._depth += 1
+            try:
+                self._read_rules(statements(body), context)
+            finally:
+                self._depth -= 1
 
     def _apply(self, selector: Selector, body: str, context: _Context) -> None:
         if selector.pseudo_element not in ("", "before", "after"):
             return
-        # The body is tokenized last, and only if there is an element for it.
         matched = [element for element in selector.select() if element.scope is context.scope]
-        found = self._parse(body) if matched else []
-        if selector.pseudo_element:
-            painted = [
-                each
-                for each in found
-                if each.name.startswith("background")
-                and word(each.value[0]) not in ("none", "transparent")
-            ]
-            found = [Declaration(BACKDROP, each.value) for each in painted[:1]]
-        if not found:
+        if not matched:
             return
         layer = (*context.layer, inf)  # a layer's own rules outrank those of the layers inside it
-        block = Block(layer, selector.specificity, next(self._order), context.views, found)
+        rank = layer, selector.specificity, next(self._order)
+        block = Block(*rank, context.views, body, bool(selector.pseudo_element))
         for element in matched:
             self._blocks[element].append(block)
         self._conditions.add(context.views)
 
 
+@cached_if_short
 def _at_rule(head: str) -> tuple[str, str]:
     """The name of an at-rule, in lower case, and the text after it."""
     if plain := _PLAIN_AT_KEYWORD.match(head):

@@ -117,14 +117,14 @@ def may_move(style: Style) -> bool:
 
 def moved(place: tuple[float, float], style: Style, scale: Scale) -> tuple[float, float]:
     """`place`, in pixels right and down, once the element's offsets and margins are added."""
-    x, y = (_moved_along(number, at, style, scale) for number, at in enumerate(place))
-    return x, y
+    return _moved_along(0, place[0], style, scale), _moved_along(1, place[1], style, scale)
 
 
 def _moved_along(number: int, place: float, style: Style, scale: Scale) -> float:
     size, _, before, _ = _AXES[number]
     move = _offset(number, style, scale) + _translation(number, style, scale)
-    spacing = sum(style.length(f"{box}-{before}", scale) or 0 for box in ("margin", "padding"))
+    spacing = style.length(f"margin-{before}", scale) or 0
+    spacing += style.length(f"padding-{before}", scale) or 0
     # Indents add up in a deep thread of comments, and take nothing off the screen.
     move += spacing if spacing >= FAR_AFTER else min(spacing, max(0, -place - move))
     is_partly_in_view = move < 0 < move + (style.length(size, scale) or 0)
@@ -147,6 +147,8 @@ def _offset(number: int, style: Style, scale: Scale) -> float:
 
 
 def _translation(number: int, style: Style, scale: Scale) -> float:
+    if "translate" not in style.values and "transform" not in style.values:
+        return 0
     tokens = list(style.get("translate")[number : number + 1])
     for name, found in functions(style, "transform"):
         if name in ("translate", "translate3d"):

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import chain
 from operator import attrgetter
 
-from safefetch.reader.tree import Element
+from safefetch.reader.tree import Element, Elements
 
 Candidates = Sequence[Element]  # in document order
 
@@ -18,7 +17,7 @@ _position = attrgetter("index")
 class Index:
     """The elements of one page, by tag, class and attribute. Each table is made when first used."""
 
-    def __init__(self, elements: list[Element]) -> None:
+    def __init__(self, elements: Elements) -> None:
         self.elements = elements
         self._by_class: dict[str, list[Element]] = {}
         self._by_value: dict[str, dict[str, list[Element]]] = {}
@@ -30,34 +29,23 @@ class Index:
         self.named_by_rules: set[str] = set()
         self._by_id: dict[str, list[Element]] = defaultdict(list)
         alike: dict[str, list[Element]] = defaultdict(list)  # by the whole class attribute
-        for element in elements:
-            if classes := element.attributes.get("class"):
-                alike[classes].append(element)
-            if name := element.attributes.get("id"):
-                self._by_id[f"#{name}"].append(element)
+        for element in elements.by_attribute.get("class", ()):
+            alike[element.attributes["class"] or ""].append(element)
+        for element in elements.by_attribute.get("id", ()):
+            self._by_id[f"#{element.get('id')}"].append(element)
         self._groups_by_class: dict[str, list[list[Element]]] = defaultdict(list)
         for group in alike.values():
             for name in set(group[0].classes()):
                 self._groups_by_class[f".{name}"].append(group)
         self.classes_and_ids.update(self._groups_by_class, self._by_id)
 
-    @cached_property
-    def _by_tag(self) -> dict[str, list[Element]]:
-        found = defaultdict(list)
-        for element in self.elements:
-            found[element.tag].append(element)
-        return found
-
-    @cached_property
-    def _by_attribute(self) -> dict[str, list[Element]]:
-        found = defaultdict(list)
-        for element in self.elements:
-            for name in element.attributes:
-                found[name].append(element)
-        return found
+    def with_unnamed_class(self) -> set[Element]:
+        """Those with a class that no rule so far has named."""
+        unnamed = self._groups_by_class.keys() - self.named_by_rules
+        return set().union(*chain.from_iterable(map(self._groups_by_class.__getitem__, unnamed)))
 
     def with_tag(self, tag: str) -> Candidates:
-        return self._by_tag.get(tag, ())
+        return self.elements.by_tag.get(tag, ())
 
     def with_id(self, name: str) -> Candidates:
         return self._by_id.get(f"#{name}", ())
@@ -83,7 +71,7 @@ class Index:
         return self._inherited[name]
 
     def with_attribute(self, name: str) -> Candidates:
-        return self._by_attribute.get(name, ())
+        return self.elements.by_attribute.get(name, ())
 
     def with_value(self, name: str, value: str) -> Candidates:
         """Those whose attribute `name` is `value`, in any letter case."""

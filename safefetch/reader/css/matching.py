@@ -17,6 +17,7 @@ from safefetch.reader.tree import Element
 
 Test = Callable[[Element], bool]
 
+_FEW = 3  # candidates, which are quicker to test than to narrow down
 _position = attrgetter("index")
 _STEP_BACK: dict[str, Callable[[Element], Element | None]] = {
     " ": attrgetter("parent"),
@@ -106,6 +107,8 @@ class Selector:
 
     def _candidates(self) -> Candidates:
         """Start from the rarest compound, and keep to the part of the page that it leads to."""
+        if len(self.compounds[-1].candidates) <= _FEW:
+            return self.compounds[-1].candidates
         sizes = [
             (len(compound.candidates), -number) for number, compound in enumerate(self.compounds)
         ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 from safefetch.reader.css.syntax import cached_if_short
@@ -133,6 +134,11 @@ def _quantity(tokens: Value, view: View) -> float | None:
 
 
 def _measure(name: str, view: View) -> float | None:
+    return _measures(view).get(name.removeprefix("device-"))
+
+
+@cache
+def _measures(view: View) -> dict[str, float]:
     density = 1 if view.has_mouse else 2
     return {
         "width": view.width,
@@ -143,7 +149,7 @@ def _measure(name: str, view: View) -> float | None:
         "pixel-ratio": density,
         "color": 8,
         "monochrome": 0,
-    }.get(name.removeprefix("device-"))
+    }
 
 
 def _setting(name: str, view: View) -> str:

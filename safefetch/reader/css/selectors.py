@@ -12,8 +12,8 @@ from tinycss2.nth import parse_nth  # type: ignore[import-untyped]
 
 from safefetch.reader.css.index import Candidates, Index
 from safefetch.reader.css.matching import Compound, Selector, Test
-from safefetch.reader.css.values import Token, significant, split, tokenize
 from safefetch.reader.css.syntax import cached_if_short
+from safefetch.reader.css.values import Token, significant, split, tokenize
 from safefetch.reader.tags import names
 from safefetch.reader.tree import Element
 

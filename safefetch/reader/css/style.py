@@ -79,8 +79,10 @@ class Style:
 
     def get(self, name: str) -> Value:
         """The value, or nothing where it is not set or is a keyword such as `inherit`."""
-        value = self.values.get(name, ())
-        return () if value and word(value[0]) in GLOBAL_WORDS else value
+        value = self.values.get(name)
+        if not value or (value[0].type == "ident" and value[0].lower_value in GLOBAL_WORDS):
+            return ()
+        return value
 
     def keyword(self, name: str) -> str:
         value = self.values.get(name)

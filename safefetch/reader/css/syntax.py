@@ -26,8 +26,9 @@ _BODY = rf"""(?:[^"'\\/(){{}}\[\]]++|{_OPAQUE}|{_BRACKETED})*+"""
 _BLANK = rf"(?:[ \t\n\r\f]++|{_COMMENT})*+"
 
 _TO_DELIMITER = re.compile(_PHRASE, re.DOTALL)
-_TO_BRACKET = re.compile(rf"{_BODY}(?:\{{{_BODY}\}}{_BODY})*+", re.DOTALL)
-_PLAIN_STATEMENT = re.compile(rf"{_BLANK}({_PHRASE})(?:\{{({_BODY})\}}|;|\Z)", re.DOTALL)
+_BODY_WITH_RULES = rf"{_BODY}(?:\{{{_BODY}\}}{_BODY})*+"
+_TO_BRACKET = re.compile(_BODY_WITH_RULES, re.DOTALL)
+_PLAIN_STATEMENT = re.compile(rf"{_BLANK}({_PHRASE})(?:\{{({_BODY_WITH_RULES})\}}|;|\Z)", re.DOTALL)
 _LEADING_BLANK = re.compile(_BLANK)
 _BETWEEN_TOP_RULES = re.compile(rf"{_BLANK}(?:(?:<!--|-->){_BLANK})*+")
 _CUSTOM_PROPERTY = re.compile(rf"--[^\s:{{]*+{_BLANK}:")
@@ -46,8 +47,9 @@ def statements(css: str, *, is_sheet: bool = False) -> Iterator[tuple[str, str |
     while at < len(css):
         if plain := _PLAIN_STATEMENT.match(css, at):
             head, body = plain.groups()
-            is_declaration = body is None and not is_sheet
-            if is_declaration or (body is not None and not head.startswith(("-", "<"))):
+            # "--" starts a custom property, and "<!--" and "-->" may stand between rules.
+            is_as_it_seems = not is_sheet if body is None else head[:1] not in "-<"
+            if is_as_it_seems:
                 at = plain.end()
                 yield head, body
                 continue

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tinycss2 import parse_component_value_list  # type: ignore[import-untyped]
+from tinycss2.ast import HashToken  # type: ignore[import-untyped]
 from tinycss2.color5 import parse_color  # type: ignore[import-untyped]
+
+from safefetch.reader.css.syntax import cached_if_short
 
 Token = Any  # a tinycss2 node; the package has no types
 Value = Sequence[Token]  # without white space
@@ -136,6 +139,17 @@ _SYSTEM_COLOURS = {"canvas": WHITE, "window": WHITE, "field": WHITE, "canvastext
 
 def colour(token: Token, current: Colour | None = None) -> Colour | None:
     """The colour in sRGB, or `None` if it is not one that can be worked out."""
+    if token.type == "hash":
+        return _hexadecimal_colour(token.value)
+    return _parsed_colour(token, current)
+
+
+@cached_if_short
+def _hexadecimal_colour(digits: str) -> Colour | None:
+    return _parsed_colour(HashToken(0, 0, digits, is_identifier=False), None)
+
+
+def _parsed_colour(token: Token, current: Colour | None) -> Colour | None:
     try:
         parsed = parse_color(token, ("light",))
         if parsed is None:
