@@ -17,7 +17,7 @@ def cards(count):
     return "".join(
         f'<div class="card"><img src="/{n}.png" alt="Photo {n}">'
         f'<h3><a href="/item/{n}">The title of item number {n}</a></h3>'
-        f"<p>A summary of item {n}, which is long enough to be taken for a paragraph of prose.</p></div>"
+        f"<p>A summary of item {n}, long enough for it to pass for a whole paragraph.</p></div>"
         for n in range(count)
     )
 
