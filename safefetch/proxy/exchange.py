@@ -16,6 +16,7 @@ from safefetch.rules.forwarding import passed_to_client
 from safefetch.rules.url import Url
 
 _MAX_INTERIM_RESPONSES = 32
+_MAX_HEAD_LINES = 1000
 _UPGRADE = b"\r\nConnection: Upgrade\r\nUpgrade: websocket"
 
 
@@ -114,7 +115,11 @@ class PlainExchange:
         parser.buffer += self._server.take()
         try:
             while not self._status:
-                if (response := parser.next_response(self._request.method)) is None:
+                response = parser.next_response(self._request.method)
+                # Also while it is arriving, since mending a huge head would delay every client.
+                if (response.lines if response else parser.buffer).count(b"\n") > _MAX_HEAD_LINES:
+                    raise BadMessage(f"its head has more than {_MAX_HEAD_LINES} lines")
+                if response is None:
                     break
                 heads += self._response_head(response)
             body = parser.next_body() if parser.in_body else b""

@@ -135,9 +135,11 @@ def test_what_follows_a_response_is_never_the_next_answer(proxy, site, method, r
         head("A: \0"),
         head("A: " + "x" * 300_000),
         head(status=100) * 100,
+        head(*["A: 1"] * 1001),
+        b"HTTP/1.1 200 OK\n" + b"A:\n" * 1001,
         head(CHUNKED) + b"zz\r\n",
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_malformed_response_is_a_502(proxy, site, response):
     assert proxy.ask(site.serve(response)).fault == (502, "http_protocol_error")

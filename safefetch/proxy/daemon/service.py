@@ -38,7 +38,7 @@ def listen_on(text: str) -> socket.socket:
         raise OSError(f"cannot listen on {text}: {error.strerror or error}") from None
 
 
-def say(message: str) -> None:
+def _say(message: str) -> None:
     logging.getLogger(__name__).info("%s", printable(message))
 
 
@@ -84,12 +84,12 @@ class Service:
         if self._admin_listener is not None:
             serve = Admin(self.metrics, self._wants_stop.is_set).serve
             admin = await asyncio.start_server(serve, sock=self._admin_listener)
-            say(f"metrics and health on {_endpoint(self._admin_listener)}")
-        say(f"listening on {endpoint} {_summary(self._config)}")
+            _say(f"metrics and health on {_endpoint(self._admin_listener)}")
+        _say(f"listening on {endpoint} {_summary(self._config)}")
         reloading = asyncio.create_task(self._reload_when_asked())
         await self._wants_stop.wait()
         reloading.cancel()
-        say(f"draining for up to {self._drain_seconds:g} s; signal again to stop now")
+        _say(f"draining for up to {self._drain_seconds:g} s; signal again to stop now")
         self._stopping = asyncio.create_task(self._workers.stop(self._drain_seconds))
         with suppress(asyncio.CancelledError):
             await self._stopping
@@ -122,10 +122,10 @@ class Service:
                 await self._workers.reload(config)
             except Exception as error:
                 self._reload_failures += 1
-                say(f"reload failed, so the old policy stays: {error}")
+                _say(f"reload failed, so the old policy stays: {error}")
             else:
                 self._config, self._reloads = config, self._reloads + 1
-                say(f"reloaded {_summary(config)}")
+                _say(f"reloaded {_summary(config)}")
 
 
 def _endpoint(listener: socket.socket) -> str:

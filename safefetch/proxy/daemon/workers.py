@@ -10,6 +10,7 @@ import socket
 import sys
 from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from safefetch.proxy.config import Config
 from safefetch.proxy.daemon.worker import Worker, receive, send
@@ -22,16 +23,13 @@ _RESTART_SECONDS = 1.0
 _EXIT_SECONDS = 5.0
 
 
+@dataclass(eq=False)
 class _Child:
-    def __init__(
-        self,
-        process: asyncio.subprocess.Process,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-    ) -> None:
-        self.process, self.writer, self._reader = process, writer, reader
-        self.metrics: dict[str, int] = {}
-        self._turn = asyncio.Lock()
+    process: asyncio.subprocess.Process
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    metrics: dict[str, int] = field(default_factory=dict)
+    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def ask(self, message: object) -> bool:
         """A child that does not answer is killed: it might be serving under an old policy."""
@@ -40,7 +38,7 @@ class _Child:
                 return False
             try:
                 send(self.writer, message)
-                self.metrics = await asyncio.wait_for(receive(self._reader), _ANSWER_SECONDS)
+                self.metrics = await asyncio.wait_for(receive(self.reader), _ANSWER_SECONDS)
             except TimeoutError:
                 self.signal(signal.SIGKILL)
                 return False
@@ -127,10 +125,8 @@ class WorkerProcesses:
 
     async def _keep_running(self, child: _Child) -> None:
         while True:
-            code = await child.process.wait()
-            logger.error(
-                "worker %d ended with status %d; starting another", child.process.pid, code
-            )
+            pid, code = child.process.pid, await child.process.wait()
+            logger.error("worker %d ended with status %d; starting another", pid, code)
             child.writer.close()
             self._children.discard(child)
             self._retired.update({k: v for k, v in child.metrics.items() if "_total" in k})
