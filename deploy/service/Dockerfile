@@ -7,5 +7,5 @@ COPY . /src
 RUN pip install --no-cache-dir '/src[serve]' pandas matplotlib scikit-learn polars duckdb \
     && rm -rf /src
 # The official image has no bytecode for the standard library, and a sandbox cannot write any.
-RUN python -m compileall -q -x 'test|site-packages' /usr/local/lib/python3.13
+RUN python -m compileall -q -x '/test/|/site-packages/' /usr/local/lib/python3.13
 ENTRYPOINT ["safefetch", "serve"]
