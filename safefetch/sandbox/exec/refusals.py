@@ -53,6 +53,8 @@ class Refusals:
             # A connection that names no site passes only on a port that is listed.
             is_nameless = decision.reason == Reason.TUNNEL_SERVER_NAME
             self._need(_entry(host, port, with_port=is_nameless))
+        elif decision.reason == Reason.HOST_NOT_ALLOWED and self._is_listed(host, port):
+            self.say_once(decision.message)  # an upstream proxy's, which no flag of ours lifts
         elif decision.reason in _WHY:
             self._refuse(host, port, decision.reason, decision.address)
         else:
@@ -79,6 +81,10 @@ class Refusals:
             is_last = len(self._said) > MAX_LINES
         self._say("further refusals are not shown" if is_last else line)
 
+    def _is_listed(self, host: str, port: int) -> bool:
+        listed = self._policy.index.allow_hosts
+        return listed is None or listed.matches(url_of(host, port))
+
     def _need(self, entry: str) -> None:
         with self._lock:
             if len(self._needed) < MAX_LINES:
@@ -93,8 +99,9 @@ class Refusals:
             reason, address = later.reason, later.address
         with_port = reason in (Reason.PORT, Reason.TUNNEL_SERVER_NAME)
         entry = _entry(host, port, with_port=with_port)
-        flags = [f"--allow-host {shlex.quote(entry)}"] if is_unlisted else []
-        if reason == Reason.METADATA_ADDRESS:
+        needs_listing = is_unlisted or not self._is_listed(host, port)  # as in report mode
+        flags = [f"--allow-host {shlex.quote(entry)}"] if needs_listing else []
+        if reason == Reason.METADATA_ADDRESS and address:
             flags.append(f"--allow-network {address}")
         elif reason in _INTERNAL:
             flags.append(f"--allow-private-host {shlex.quote(entry)}")
