@@ -9,7 +9,10 @@ nox.options.sessions = ["lint", "tests"]
 nox.options.default_venv_backend = "venv"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
-PYTHONS = ["3.11", "3.12", "3.13"]
+PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
+BENCHMARKS = [
+    "peers", "adapters", "aiohttp_session", "wide", "proxy", "reader", "sandbox", "service", "exec",
+]  # fmt: skip
 
 
 def install(session, *groups):
@@ -59,7 +62,7 @@ def coverage(session):
 
 
 @nox.session
-@nox.parametrize("extra", ["", "httpx2", "proxy", "read", "mcp", "sandbox"])
+@nox.parametrize("extra", ["", *PROJECT["project"]["optional-dependencies"]])
 def wheel(session, extra):
     """The built wheel, installed and used with no extra and with each alone."""
     script = Path("tests/installed.py").resolve()
@@ -71,10 +74,25 @@ def wheel(session, extra):
 
 
 @nox.session
+def docs(session):
+    """Build the manual and the API reference into site/. A broken link fails it."""
+    install(session, "docs")
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session
+def wine(session):
+    """The core's tests on Windows' Python. Needs wine, micromamba and binutils."""
+    session.install("uv")
+    folder = session.cache_dir / "windows"
+    session.run("bash", "scripts/test_under_wine.sh", str(folder), *session.posargs, external=True)
+
+
+@nox.session
 def bench(session):
     """Needs nginx, squid and python3-doc. Name benchmarks to run only those."""
     install(session, "bench")
-    for name in session.posargs or ["peers", "wide", "proxy", "reader", "sandbox"]:
+    for name in session.posargs or BENCHMARKS:
         session.run("python", "-m", f"benchmarks.{name}")
 
 

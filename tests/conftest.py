@@ -1,5 +1,6 @@
 import ipaddress
 import os
+import re
 import socket
 import sys
 
@@ -45,6 +46,14 @@ def stay_on_loopback(event, arguments):
 
 
 sys.addaudithook(stay_on_loopback)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        # uvloop has no Windows build, and trio does not start under wine.
+        needs_unix = item.get_closest_marker("unix") or re.search(r"trio|uvloop", item.name)
+        if needs_unix and sys.platform == "win32":
+            item.add_marker(pytest.mark.skip(reason="not on Windows"))
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,6 @@ import httpx
 import httpx2
 import requests
 import trio
-import uvloop
 
 import safefetch
 import safefetch.aiohttp
@@ -23,6 +22,8 @@ def run_asyncio(function):
 
 
 def run_uvloop(function):
+    import uvloop  # not on Windows
+
     return uvloop.run(function())
 
 
