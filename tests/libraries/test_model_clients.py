@@ -45,7 +45,7 @@ def test_langchain(recipe, public, internal, policy):
     public.default = [reply(ANSWER.encode(), "Content-Type: application/json")]
     for ask in (lambda model: model.invoke("Hi"), lambda model: asyncio.run(model.ainvoke("Hi"))):
         assert ask(chat_model(public.url, "key", "a", policy)).content == "Hello"
-        with pytest.raises(Exception, match="Connection error|Refused") as caught:
+        with pytest.raises(Exception, match=r"Connection error|Refused") as caught:
             ask(chat_model(internal.url, "key", "a", policy))
         assert is_from_a_refusal(caught.value)
     assert internal.connections == 0
