@@ -16,11 +16,21 @@ logger.addHandler(logging.NullHandler())
 
 
 class Decision(NamedTuple):
-    """One allow or refusal. It is meant for the operator: `address` may be internal."""
+    """One allow or refusal. It is meant for the operator, since `address` may be internal.
+
+    Attributes:
+        allowed: Whether the request may go ahead.
+        reason: "allowed", or one of the values of `Reason`.
+        url: The origin alone, or None if the URL could not be read.
+        host: Its host.
+        port: Its port.
+        address: The address that was used or refused, if one was.
+        message: One line for a log.
+    """
 
     allowed: bool
-    reason: str  # "allowed", or a refusal's code
-    url: str | None  # the origin alone
+    reason: str
+    url: str | None
     host: str | None
     port: int | None
     address: str | None
@@ -28,11 +38,13 @@ class Decision(NamedTuple):
 
     @classmethod
     def allow(cls, url: Url, address: str | None) -> Decision:
+        """The decision to let a request go to `url`, at `address`."""
         origin = url.origin
         return cls(True, "allowed", origin, url.host, url.port, address, f"Allowed {origin}")
 
     @classmethod
     def refuse(cls, error: Blocked) -> Decision:
+        """The decision that a refusal stands for."""
         origin = error.url and "/".join(error.url.split("/", 3)[:3])
         parts = urlsplit(origin or "")
         port = DEFAULT_PORTS.get(parts.scheme) if parts.port is None else parts.port

@@ -22,10 +22,12 @@ class WebCharsets(_Response):
 
     @property
     def charset_encoding(self) -> str | None:
+        """The codec that the Content-Type names, if it is one of the web's encodings."""
         return declared_encoding(self.headers.get("Content-Type"))
 
     @property
     def encoding(self) -> str | None:
+        """The codec that `text` uses. Set it to choose another."""
         if self._is_callers_choice():
             return super().encoding
         if self._found_encoding is None and hasattr(self, "_content"):
@@ -39,12 +41,14 @@ class WebCharsets(_Response):
 
     @property
     def text(self) -> str:
+        """The body as text. Bytes that make no sense become U+FFFD."""
         if not hasattr(self, "_text") and not self._is_callers_choice():
             content_type = self.headers.get("Content-Type")
             self._found_encoding, self._text = decode_text(content_type, self.content)
         return super().text
 
     def iter_text(self, chunk_size: int | None = None) -> Iterator[str]:
+        """The same text as `text`, as it arrives, in pieces of `chunk_size` if that is given."""
         if self._is_callers_choice():
             yield from super().iter_text(chunk_size)
             return
@@ -54,6 +58,7 @@ class WebCharsets(_Response):
         yield from pieces.after(b"", final=True)
 
     async def aiter_text(self, chunk_size: int | None = None) -> AsyncIterator[str]:
+        """`iter_text` for `async for`."""
         if self._is_callers_choice():
             async for text in super().aiter_text(chunk_size):
                 yield text
