@@ -15,6 +15,12 @@ from safefetch.sandbox.python_environment import PythonEnvironment
 
 _WRITABLE = "/tmp/sandbox.packages"
 _READ_ONLY = "/etc/sandbox"
+# pip refuses --user in a virtual environment, and this one is the user's own already.
+_PIP_COMMAND = """\
+#!/bin/sh
+for word; do shift; [ "$word" = --user ] || set -- "$@" "$word"; done
+exec {python} -m pip "$@"
+"""
 # Python ships pip as a wheel even where an environment, such as one of uv's, has none installed.
 _PIP_FROM_WHEEL = """\
 import runpy, sys
@@ -47,7 +53,7 @@ def links(python: PythonEnvironment) -> dict[str, str]:
 
 def files(python: PythonEnvironment) -> dict[str, str]:
     home = os.path.dirname(os.path.realpath(python.executable))
-    pip = f'#!/bin/sh\nexec {shlex.quote(python.executable)} -m pip "$@"\n'
+    pip = _PIP_COMMAND.format(python=shlex.quote(python.executable))
     made = {
         f"{_READ_ONLY}/pyvenv.cfg": f"home = {home}\ninclude-system-site-packages = false\n",
         f"{_READ_ONLY}/read-only.pth": "".join(

@@ -102,7 +102,7 @@ def test_pip_installs_into_one_sandbox_and_reuses_what_is_installed(with_index, 
 
 def test_a_newer_version_takes_the_place_of_a_read_only_one(with_index):
     box = with_index()
-    assert value(box, "!pip install -q -U idna\nimport idna\nidna.__version__") == "'99'"
+    assert value(box, "!pip install -q --user -U idna\nimport idna\nidna.__version__") == "'99'"
     assert box.run("!python -c 'import idna; idna.main()'").stdout == "ran idna\n"
 
 

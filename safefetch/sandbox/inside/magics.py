@@ -140,7 +140,7 @@ def shell_lines(command: str) -> list[str]:
 def pip(arguments: str) -> None:
     # No shell, to which `pandas>=2` would be a redirection.
     words = shlex.split(_expand(arguments), comments=True)
-    exit_code = subprocess.run([sys.executable, "-m", "pip", *words]).returncode
+    exit_code = subprocess.run(["pip", *words]).returncode
     _notice_new_packages()
     if exit_code:
         raise CommandFailed(f"pip ended with exit code {exit_code}")
