@@ -13,10 +13,10 @@ import random
 
 from safefetch.sandbox.quotas import Quotas
 
-# polars, DuckDB and joblib, used together, keep about ten threads and processes for each core.
-_PROCESSES_PER_CORE = 16
-# A pool has a worker for each core, and one that has imported scikit-learn takes over 100 MiB.
-_MEMORY_PER_CORE = 256 << 20
+# polars, DuckDB and joblib, used together, keep about twenty threads and processes for each core.
+_PROCESSES_PER_CORE = 32
+# A pool has a worker for each core, and each imports its own scikit-learn and pandas.
+_MEMORY_PER_CORE = 512 << 20
 _CPU_PERIOD = 100_000
 
 

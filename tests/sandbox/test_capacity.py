@@ -11,11 +11,11 @@ from tests.sandbox.cell_table import needs, value
 @pytest.mark.parametrize(
     ("host", "quotas", "cores"),
     [
-        (192, {}, 4),
-        (2, {}, 2),
+        (192, {}, 2),
+        (1, {}, 1),
         (192, {"processes": 1}, 1),
-        (192, {"processes": 1000}, 4),
-        (192, {"processes": 256, "memory_bytes": 16 << 30}, 16),
+        (192, {"processes": 1000}, 2),
+        (192, {"processes": 256, "memory_bytes": 16 << 30}, 8),
     ],
 )
 def test_cores_fit_the_quotas(monkeypatch, host, quotas, cores):
