@@ -74,6 +74,13 @@ def wheel(session, extra):
 
 
 @nox.session
+def libraries(session):
+    """The recipes for heavy libraries. Needs chromium and pango."""
+    install(session, "test", "libraries")
+    session.run("pytest", "tests/libraries", *session.posargs)
+
+
+@nox.session
 def docs(session):
     """Build the manual and the API reference into site/. A broken link fails it."""
     install(session, "docs")

@@ -63,25 +63,24 @@ def memory_growth(title):
 
 def check_url(_site):
     urls = [f"https://www.host{number}.example.com/a/b?q=1" for number in range(5000)]
-    for size in (10, 1000, 100_000):
+    for size in (10, 100_000):
         policy = safefetch.Policy(
             allow_hosts=["*.example.com", *(f"*.a{number}.test" for number in range(size))],
             deny_hosts=[f"d{number}.example.com" for number in range(size)],
             deny_networks=[str(IPv4Address("11.0.0.0") + 2 * number) for number in range(size)],
         )
-        check = partial(
-            safefetch.check_url,
-            policy=policy,
-            resolver=lambda _: ["93.184.215.14"],
-            budget_seconds=None,
-        )
-        compare(
-            f"`check_url`, {size:,} entries in each of three lists",
-            repeat(lambda number, check=check: check(urls[number]), len(urls)),
-            "`httpx.URL`",
-            repeat(lambda number: httpx.URL(urls[number]), len(urls)),
-            rounds=9,
-        )
+        for how, options in [
+            ("with no lookup", {"resolve": False}),
+            ("with a stub resolver", {"resolver": lambda _: ["93.184.215.14"]}),
+        ]:
+            check = partial(safefetch.check_url, policy=policy, **options)
+            compare(
+                f"`check_url` {how}, {size:,} entries in each of three lists",
+                repeat(lambda number, check=check: check(urls[number]), len(urls)),
+                "`httpx.Request`",
+                repeat(lambda number: httpx.Request("GET", urls[number]), len(urls)),
+                rounds=9,
+            )
 
 
 def bare_download(site, path, target):
@@ -185,18 +184,19 @@ def start_up(site):
         output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
         return time.perf_counter() - start, output
 
-    def importing(name):
-        program = f"t = time.perf_counter(); import {name}; print(time.perf_counter() - t)"
+    def ready(name, client):
+        program = f"import {name}; {name}.{client}()"
+        program = f"t = time.perf_counter(); {program}; print(time.perf_counter() - t)"
         return float(seconds(program)[1])
 
     check = "from safefetch.cli import main; main(['check', 'https://93.184.215.14/'])"
     rounds = [
-        (importing("httpx"), importing("safefetch"), seconds("")[0], seconds(check)[0])
+        (ready("httpx", "Client"), ready("safefetch", "Fetcher"), seconds("")[0], seconds(check)[0])
         for _ in range(41)
     ]
     stock, ours, bare, command = (median(times) * 1000 for times in zip(*rounds, strict=True))
     print_row(
-        "`import safefetch` (wall)",
+        "Import, and make a client (wall)",
         f"{ours:.0f} ms",
         f"httpx: {stock:.0f} ms",
         f"{ours / stock:.2f}",
