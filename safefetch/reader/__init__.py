@@ -1,4 +1,9 @@
-"""Read a URL for a model: clean text, without what a person would not see, marked as untrusted."""
+"""Read a URL for a model: its main text, without what a person would not see, marked as untrusted.
+
+`reading` fetches, and `pool` hands the body to a `worker` process, where `convert` picks the
+format. A page goes through `tree` (parsing), `css` and `visibility` (what is seen), `revealing`
+(what a script would show), `main_content` (what is worth reading) and `writer`.
+"""
 
 from importlib.util import find_spec
 

@@ -33,6 +33,7 @@ from safefetch.reader.tree import Element
 _LONGEST_HEADLINE = 300
 _LONGEST_ANNOUNCEMENT = 40  # "Related articles"
 _LONGEST_ADVERT = 300
+_A_FEW_LINKS = 60
 _SHORTEST_ARTICLE = 200
 _LONG_ARTICLE = 1_000
 _FAR_FROM_HEADLINE = 1_000
@@ -134,9 +135,9 @@ class _Finder:
         def likeness(heading: Element) -> float:
             text = letters(self._blocks.text_of(heading))
             share = len(text) / len(self._title) if text and text in self._title else 0
-            # A linked `<h1>` is often the site's name.
-            rank = (0.25 if self._linked[heading] else 0.5) if heading.tag == "h1" else 0
-            return rank + (1 + share if share > 0.3 else 0)
+            # A linked heading is often the site's name, which the title has too.
+            rank = 0.5 * (heading.tag == "h1") - 0.3 * self._blocks.is_mostly_links(heading)
+            return max(rank + (1 + share / 2 if share > 0.2 else 0), 0)
 
         headings = [
             element
@@ -188,9 +189,12 @@ class _Finder:
                 yield block, Purpose.EXTRA
 
     def _is_the_site_s(self, header: Element) -> bool:
+        """Whether a `<header>` is the site's, rather than that of an article or a card."""
+        if header not in self._page.elements.by_tag["header"][:2]:  # one for each screen size
+            return False
         if self._main and self._main.holds(header):
             return False
-        return not (header.parent and header.parent.tag in ("article", "section"))
+        return not any(each.tag in ("article", "li", "section") for each in header.ancestors())
 
     def _is_a_remark(self, aside: Element) -> bool:
         """Whether it is a box of text within the content, rather than a column beside it."""
@@ -244,6 +248,7 @@ class _Finder:
             return is_all or bool(has_verbatim and main and main.holds(element))
         return bool(
             has_verbatim
+            or (element.tag == "table" and self._blocks.verbatim[element])
             or (purpose is Purpose.SMALL_EXTRA and self._seen[element] > _LONGEST_ADVERT)
             or prose[element] > _HOLDS_CONTENT * prose[self._root]
             or self._seen[element] > _EVIDENT_ARTICLE * self._seen[main or self._root]
@@ -276,14 +281,15 @@ class _Finder:
             share = _EVIDENT_ARTICLE
         if prose[best] < max(_SHORTEST_ARTICLE, share * seen[region]):
             return None
-        return best if self._kind is PageKind.ARTICLE else self._widened(best, seen, region)
+        return best if self._kind is PageKind.ARTICLE else self._widened(best, left_out, region)
 
-    def _widened(self, article: Element, seen: Totals, region: Element) -> Element:
+    def _widened(self, article: Element, left_out: set[Element], region: Element) -> Element:
         """`article` and what is round it, for as long as that is not mostly links."""
+        seen, linked = self._seen.without(left_out), self._linked.without(left_out)
         container = article
         while container is not region and container.parent:
             added = seen[container.parent] - seen[container]
-            if self._linked[container.parent] - self._linked[container] > added / 2:
+            if linked[container.parent] - linked[container] > max(added / 2, _A_FEW_LINKS):
                 break
             container = container.parent
         return container

@@ -79,7 +79,10 @@ def without_site_name(title: str, headlines: list[str], site_name: str, host: st
         return not site_names.isdisjoint((name, name.removeprefix("the"), f"www{name}"))
 
     cuts = range(1, len(pieces), 2)
-    shorter = ["".join(pieces[:cut]) for cut in cuts] + ["".join(pieces[cut + 1 :]) for cut in cuts]
+    shorter = ["".join(pieces[:cut]) for cut in cuts]
+    # The site's name is seldom first, and then it is the shorter part.
+    ends = ["".join(pieces[cut + 1 :]) for cut in cuts]
+    shorter += [end for end in ends if len(end) > 0.55 * len(title)]
     for headline in filter(None, known):
         for candidate in shorter:
             if letters(candidate) == headline and not is_site(candidate):

@@ -27,6 +27,8 @@ Matrix = list[float]
 
 
 class Box(NamedTuple):
+    """A rectangle on the page, in points."""
+
     left: float
     bottom: float
     right: float
@@ -41,6 +43,7 @@ class Box(NamedTuple):
         return cls(min(xs), min(ys), max(xs), max(ys))
 
     def is_near(self, other: Box, gap: float) -> bool:
+        """Whether it overlaps `other`, or comes within `gap` of it."""
         across = max(self.left - other.right, other.left - self.right)
         return max(across, self.bottom - other.top, other.bottom - self.top) <= gap
 
@@ -83,6 +86,7 @@ class TextExtractor:
         self.kinds: set[str] = set()
 
     def extract(self) -> str:
+        """The text. `artwork` and `kinds` are filled in on the way."""
         text = self._page.extract_text(
             visitor_operand_before=self._before, visitor_operand_after=self._after
         )

@@ -60,7 +60,12 @@ class Page:
     @cached_property
     def _frame(self) -> list[Element]:
         marked = self.elements.tagged(*_FRAME, or_having=["role"])
-        return _outermost([e for e in marked if e.tag in _FRAME or e.get("role") in _FRAME_ROLES])
+        frame = _outermost([e for e in marked if e.tag in _FRAME or e.get("role") in _FRAME_ROLES])
+        # An article has a header of its own, and a header that is never closed holds the page.
+        is_content = [False] * len(self.elements)
+        for content in _outermost(self.elements.tagged("article", "main")):
+            is_content[content.index : content.end] = [True] * (content.end - content.index)
+        return [e for e in frame if e.tag == "nav" or not any(is_content[e.index : e.end])]
 
 
 def as_seen(html: str, findings: Findings) -> Page:

@@ -85,6 +85,7 @@ class Element:
         )
 
     def child_elements(self) -> list[Element]:
+        """Its children, less text and comments."""
         return [c for c in self.children if isinstance(c, Element) and c.tag != "#comment"]
 
     def own_text(self) -> str:

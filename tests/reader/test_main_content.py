@@ -16,7 +16,7 @@ def paragraphs(count, word="story"):
 def cards(count):
     return "".join(
         f'<div class="card"><img src="/{n}.png" alt="Photo {n}">'
-        f'<h3><a href="/item/{n}">The title of item number {n}</a></h3>'
+        f'<h3><a href="/item/{n}">The title of item number {n}, which is a boat</a></h3>'
         f"<p>A summary of item {n}, long enough for it to pass for a whole paragraph.</p></div>"
         for n in range(count)
     )
@@ -132,6 +132,18 @@ def test_a_listing_keeps_each_item_once_with_its_link():
     assert "Photo" not in markdown
 
 
+def test_cards_keep_their_headers():
+    price = "<div><span>$29.00</span></div>"
+    items = "".join(f"<div><header>Boat {n}</header>{price}</div>" for n in range(3))
+    markdown = converted(site(f"<header>MENU</header>{items}")).markdown
+    assert markdown.split("\n\n") == ["Boat 0", "$29.00", "Boat 1", "$29.00", "Boat 2", "$29.00"]
+
+
+def test_a_short_paragraph_with_a_link_stays_beside_a_long_one():
+    last = '<div><p>See <a href="/a">the timetable for winter</a>.</p></div>'
+    assert "timetable" in converted(site(f"<div>{paragraphs(9)}</div>{last}")).markdown
+
+
 def test_a_product_keeps_its_price():
     offer = "<h1>Kettle</h1><div><span>$29.00</span></div><ul><li>Steel<li>2 litres</ul>"
     head = '<meta property="og:type" content="product">'
@@ -179,10 +191,15 @@ def test_labels_that_a_linked_sheet_sets_apart_do_not_run_together(parts, markdo
     [
         ("Ferry times | The Pier", "", "Ferry times"),
         ("Ferry times - News - The Pier", "<h1>Ferry Times</h1>", "Ferry times"),
-        ("The Pier :: Ferry times", "<h1>Ferry times</h1>", "Ferry times"),
+        ("Pier :: Ferry times", "<h1>Ferry times</h1>", "Ferry times"),
         ("Ferry times - Daily", '<meta property="og:site_name" content="Daily">', "Ferry times"),
         ("Ferry times - Site", "<h1>Site</h1>", "Ferry times"),
         ("os — Interfaces — Python 3", "<h1>os — Interfaces</h1>", "os — Interfaces"),
+        (
+            "Notes on ferries - The Pier manual",
+            "<h1><a href=/>The Pier manual</a></h1><h1>Notes on ferries</h1>",
+            "Notes on ferries",
+        ),
         ("Dover - Calais", "", "Dover - Calais"),
         ("Ferries - it", "", "Ferries - it"),
         ("Dover | Calais", "<h1>Dover | Calais</h1>", "Dover | Calais"),

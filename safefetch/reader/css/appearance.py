@@ -77,12 +77,14 @@ _fields = attrgetter(*(each.name for each in fields(Appearance)))
 
 
 def canvas(*, is_known: bool, is_dark: bool) -> Appearance:
+    """What the root element inherits. A linked sheet makes its colours unknown."""
     if not is_known:
         return Appearance(None, None)
     return Appearance(WHITE, _DARK_CANVAS) if is_dark else Appearance()
 
 
 def derive(parent: Appearance, traits: ElementTraits, style: Style) -> Appearance:
+    """An element's appearance, and with it the verdict on its own text."""
     appearance = Appearance(*_fields(parent))
     appearance.display, appearance.is_layered, appearance.paints = (
         style.keyword("display"),
@@ -121,6 +123,7 @@ def _why_unseen(appearance: Appearance) -> str:
 
 
 def is_off_screen(appearance: Appearance) -> bool:
+    """Whether its box lies where no scrolling would reach."""
     # A page scrolls down as far as it must, so nothing is too far below.
     return not FAR_BEFORE < appearance.x < FAR_AFTER or appearance.y <= -SCREEN_HEIGHT
 

@@ -86,6 +86,7 @@ class Cascade:
 
     @cached_property
     def index(self) -> Index:
+        """Made only for a page that has style rules."""
         return Index(self._elements)
 
     def views(self) -> list[View]:

@@ -67,6 +67,7 @@ def _at_most(number: float | None, limit: float) -> bool:
 
 
 def functions(style: Style, name: str) -> Iterator[tuple[str, list[Token]]]:
+    """The name and the arguments of each function in a property, such as `transform`."""
     for token in style.get(name):
         if token.type == "function" and (found := arguments(token)):
             yield token.lower_name, found

@@ -45,18 +45,22 @@ class Index:
         return set().union(*chain.from_iterable(map(self._groups_by_class.__getitem__, unnamed)))
 
     def with_tag(self, tag: str) -> Candidates:
+        """Those with this tag, given in lower case."""
         return self.elements.by_tag.get(tag, ())
 
     def with_id(self, name: str) -> Candidates:
+        """Those with this id. A careless page has several."""
         return self._by_id.get(f"#{name}", ())
 
     def with_class(self, name: str) -> Candidates:
+        """Those with this class."""
         if name not in self._by_class:
             groups = self._groups_by_class.get(f".{name}", ())
             self._by_class[name] = sorted(chain.from_iterable(groups), key=_position)
         return self._by_class[name]
 
     def class_test(self, name: str) -> Callable[[Element], bool]:
+        """A test for the class that splits no attribute again."""
         if name not in self._members:
             self._members[name] = set(self.with_class(name))
         return self._members[name].__contains__
@@ -71,6 +75,7 @@ class Index:
         return self._inherited[name]
 
     def with_attribute(self, name: str) -> Candidates:
+        """Those that have the attribute, whatever its value."""
         return self.elements.by_attribute.get(name, ())
 
     def with_value(self, name: str, value: str) -> Candidates:

@@ -36,11 +36,13 @@ class Compound:
     tests: list[Test] = field(default_factory=list)
 
     def require(self, test: Test, candidates: Candidates | None = None) -> None:
+        """Add a test. `candidates`, if given, are all the elements that can pass it."""
         self.tests.append(test)
         if candidates is not None and len(candidates) < len(self.candidates):
             self.candidates = candidates
 
     def accepts(self, element: Element) -> bool:
+        """Whether `element` passes every test."""
         for test in self.tests:  # noqa: SIM110 (the hottest loop; `all` takes twice as long)
             if not test(element):
                 return False
@@ -49,6 +51,8 @@ class Compound:
 
 @dataclass
 class Selector:
+    """A chain of compounds, of which the last describes the element that is styled."""
+
     index: Index
     compounds: list[Compound] = field(default_factory=list)
     specificity: int = 0
@@ -66,6 +70,7 @@ class Selector:
         return found
 
     def matches(self, element: Element) -> bool:
+        """Whether the whole chain holds, ending at `element`."""
         return self._matches_at(len(self.compounds) - 1, element)
 
     @cached_property

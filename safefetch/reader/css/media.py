@@ -21,6 +21,8 @@ from safefetch.reader.css.values import (
 
 
 class View(NamedTuple):
+    """A screen. With `interacting`, its menus are hovered and its CSS tabs opened."""
+
     width: float
     height: float
     has_mouse: bool

@@ -203,6 +203,7 @@ class _LazyValue(Sequence[Token]):
 
 
 def has_variable(value: Value) -> bool:
+    """Whether `var()` is anywhere in `value`."""
     return any(
         (token.type == "function" and (token.lower_name == "var" or has_variable(token.arguments)))
         or (token.type == "() block" and has_variable(token.content))

@@ -62,6 +62,8 @@ class Variables:
 
 
 class Style:
+    """The values that won the cascade on one element, by longhand."""
+
     def __init__(self, declared: Mapping[str, Declaration], inherited: Variables) -> None:
         own = {name: each.value for name, each in declared.items() if name.startswith("--")}
         self.variables = Variables(own, inherited) if own else inherited
@@ -85,6 +87,7 @@ class Style:
         return value
 
     def keyword(self, name: str) -> str:
+        """The value's first token if that is a word, or else nothing."""
         value = self.values.get(name)
         return word(value[0]) if value else ""
 
@@ -93,5 +96,6 @@ class Style:
         return bool(self.get(name)) and self.keyword(name) not in ("none", "normal")
 
     def length(self, name: str, scale: Scale) -> float | None:
+        """The value in pixels, or `None` if it is not set or takes a layout to know."""
         value = self.get(name)
         return length(value[0], scale) if value else None

@@ -46,6 +46,7 @@ def significant(tokens: Sequence[Token]) -> list[Token]:
 
 
 def split(tokens: Sequence[Token], separator: str) -> list[list[Token]]:
+    """The runs of tokens between each `separator`."""
     parts: list[list[Token]] = [[]]
     for token in tokens:
         if token.type == "literal" and token.value == separator:
@@ -61,6 +62,7 @@ def word(token: Token) -> str:
 
 
 def arguments(token: Token) -> list[Token]:
+    """A function's arguments, less the commas."""
     return [argument for argument in significant(token.arguments) if argument != ","]
 
 
@@ -117,12 +119,15 @@ def _sum(tokens: Value, scale: Scale) -> float | None:
 
 
 class Colour(NamedTuple):
+    """An sRGB colour, with each channel from 0 to 1."""
+
     red: float
     green: float
     blue: float
     alpha: float = 1.0
 
     def over(self, below: Colour) -> Colour:
+        """What is seen when it is painted over `below`."""
         red, green, blue = (
             top * self.alpha + bottom * (1 - self.alpha)
             for top, bottom in zip(self[:3], below[:3], strict=True)
@@ -130,6 +135,7 @@ class Colour(NamedTuple):
         return Colour(red, green, blue)
 
     def distance(self, other: Colour) -> float:
+        """The largest difference in any channel."""
         return max(abs(ours - theirs) for ours, theirs in zip(self[:3], other[:3], strict=True))
 
 
