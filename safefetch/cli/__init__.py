@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # httpx loads its own command line, with click and rich, wherever those are installed. That
     # takes as long as all the rest of it, and httpx carries on without if the import fails.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    gc.disable()  # imports make no garbage, and looking for it takes a tenth of their time
     import httpx
 
     from safefetch.cli.exits import Exit, complain, exit_code_for
@@ -42,6 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = import_module(f"safefetch.cli.{name}")
             command.add_arguments(subparser)
             subparser.set_defaults(run=command.run)
+    gc.enable()
     args = parser.parse_args(arguments)
     try:
         code = int(args.run(args))
