@@ -16,7 +16,7 @@ from time import monotonic
 
 from safefetch.net.stream import READ_SIZE, Stream
 from safefetch.net.tls import TlsStream
-from safefetch.proxy.poller import READ, WRITE, Poller, SocketTask, Stop
+from safefetch.proxy.poller import READ, WRITE, Poller, SocketTask
 
 if sys.platform == "linux":
     import fcntl
@@ -40,7 +40,7 @@ class Channel:
     def __init__(
         self, sock: socket.socket, poller: Poller, task: SocketTask, count: Callable[[int], None]
     ) -> None:
-        """`count` is told the size of each read, 0 for the end. If it raises, the task stops."""
+        """`count` is told the size of each read. If it raises, the task stops."""
         self.socket, self.descriptor, self.watching = sock, sock.fileno(), 0
         self.address: str | None = None  # of a server, unless an upstream proxy resolves
         self.received = self.backlog = b""
@@ -49,6 +49,7 @@ class Channel:
         self.is_mid_stream = False  # what it was sent has no framing: only a reset shows a cut
         self.reads_little = False  # in each turn, so that costly input delays nobody else
         self.splice: Callable[[], int] | None = None  # in place of reads, until it moves nothing
+        self.on_end: Callable[[], None] | None = None  # called before the task is woken
         self.count, self.last_active = count, monotonic()
         self._poller, self._task, self._is_done_writing = poller, task, False
         self._receive: Callable[[int], bytes] = sock.recv
@@ -96,8 +97,8 @@ class Channel:
         if self.backlog or self.is_mid_stream:
             reset_on_close(self.socket)
         self.socket.close()
-        self.has_ended, self.splice = True, None
-        del self.count  # a cycle, which would be left to the collector
+        self.has_ended = True
+        del self.count, self.on_end, self.splice  # cycles, which would be left to the collector
 
     def on_ready(self, events: int) -> None:
         self.last_active = monotonic()
@@ -105,29 +106,33 @@ class Channel:
             if events != READ and self.watching & WRITE:
                 self._flush()
             if events != WRITE and self.watching & READ:
-                if self.splice is not None and self.splice():
-                    return
+                if self.splice is not None:
+                    if self.splice():
+                        return
+                    self.splice = None
                 self._read()
-        except (Exception, Stop) as error:
-            self._task.stop(error.error if isinstance(error, Stop) else error)
+        except Exception as error:
+            self._task.stop(error)
         else:
             self._task.wake()
         if self.received and self.watching & READ:
             self._poller.watch(self, self.watching & WRITE)
 
     def _read(self) -> None:
-        self.splice = None
         try:
             data = self._receive(_SMALL_READ_SIZE if self.reads_little else READ_SIZE)
         except BlockingIOError:
             return
         except OSError:
             data, self.is_broken = b"", True
-        if not data:
+        if data:
+            self.count(len(data))
+            self.received += data
+        else:
             self.has_ended = True
             self._poller.watch(self, self.watching & WRITE)
-        self.count(len(data))
-        self.received += data
+            if self.on_end is not None:
+                self.on_end()
 
     def _flush(self) -> None:
         try:

@@ -11,7 +11,7 @@ import binascii
 from collections.abc import Awaitable, Callable
 from copy import copy
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import sha256
 from hmac import compare_digest
 from time import monotonic
@@ -34,7 +34,8 @@ T = TypeVar("T")
 
 DNS_CACHE_SECONDS = 5.0
 DNS_CACHE_NAMES = 1024
-_NO_DEADLINE = Caps(budget_seconds=None)
+# `dial` wants a budget to word its errors. This one has no deadline, and nothing is spent from it.
+_budget_for = lru_cache(DNS_CACHE_NAMES)(partial(Budget, Caps(budget_seconds=None)))
 
 
 class _SocketTaskRuntime(_Asyncio):
@@ -95,7 +96,7 @@ class ClientChecks(Route):
 
     async def dial(self, url: Url, until: float, whole: bool) -> Stream:
         try:
-            return await dial(self, url, _RUNTIME, Budget(_NO_DEADLINE, url), until, whole=whole)
+            return await dial(self, url, _RUNTIME, _budget_for(url), until, whole=whole)
         except Exception:
             self._answers.pop(url.host, None)  # the host may have moved
             raise

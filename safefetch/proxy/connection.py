@@ -78,6 +78,7 @@ class ProxyConnection:
         self._idle_servers = IdleServers()
         self._task = SocketTask(self._serve())
         self.client = Channel(sock, poller, self._task, self._count_upload)
+        self.client.on_end = self._on_client_end
         self._started = self.client.last_active
 
     async def _serve(self) -> None:
@@ -160,7 +161,8 @@ class ProxyConnection:
         waived = checks.admit(url)
         if self._site is not None:
             waived = checks.apply(check_site, url, self._site.name)
-        self._check_bytes()
+        if shared.limits.caps_bytes:
+            self._check_bytes()
         return url, path, waived
 
     async def _dial(self, url: Url, may_forward: bool) -> Channel:
@@ -337,23 +339,23 @@ class ProxyConnection:
     def _count_upload(self, size: int) -> None:
         self._shared.bytes_up += size
         self._bytes += size
-        if self._url is None:  # held against the caps once a head says where it is for
-            return
-        if size:
+        if self._shared.limits.caps_bytes and self._url:  # a head is checked once it is read
             self._check_bytes()
-        elif self.client.is_broken and self._tunnel is None:
-            raise Stop
-        elif not self.client.backlog:
-            # A half-close and a client that has gone look alike until something is sent to it.
-            self._shared.slots.set_spare(self, True)
 
     def _count_download(self, size: int) -> None:
         self._shared.bytes_down += size
         self._bytes += size
-        if size and self._url is not None:
-            if self.client.has_ended:
-                self._shared.slots.set_spare(self, False)
+        if self.client.has_ended:
+            self._shared.slots.set_spare(self, False)
+        if self._shared.limits.caps_bytes and self._url:
             self._check_bytes()
+
+    def _on_client_end(self) -> None:
+        if self._url and self.client.is_broken and self._tunnel is None:
+            self._task.stop()
+        elif self._url and not self.client.backlog:
+            # A half-close and a client that has gone look alike until something is sent to it.
+            self._shared.slots.set_spare(self, True)
 
     def _check_bytes(self) -> None:
         shared = self._shared
@@ -386,7 +388,7 @@ class ProxyConnection:
     def _subject(self) -> Subject:
         name = self._checks.name if self._checks else None
         method = self._request.method if self._request else None
-        return Subject(name, self._peer, method, self._url)
+        return name, self._peer, method, self._url
 
     def _end_request(self) -> None:
         if self._server is not None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
 
 from safefetch.decisions import Decision, OnDecision, logger, report, report_allow
 from safefetch.errors import Blocked
@@ -16,14 +15,8 @@ FIELDS = ("decision", "reason", "client", "peer", "method", "host", "port", "add
 Entry = tuple[str | int | bytes | None, ...]
 """The values of `FIELDS`: one line of the log, but for its time."""
 
-
-class Subject(NamedTuple):
-    """What a decision is about, as far as it is known."""
-
-    client: str | None
-    peer: str
-    method: bytes | None
-    url: Url | None
+Subject = tuple[str | None, str, bytes | None, Url | None]
+"""What a decision is about, as far as it is known: the client, its address, a method, a URL."""
 
 
 class DecisionLog:
@@ -35,8 +28,9 @@ class DecisionLog:
     def allow(self, subject: Subject, address: str | None, waived: Blocked | None) -> None:
         """`waived` is a refusal that report mode lets pass. Raises what `on_decision` raises."""
         if waived is None:
-            assert subject.url is not None
-            report_allow(self._on_decision, subject.url, address)
+            url = subject[-1]
+            assert url is not None
+            report_allow(self._on_decision, url, address)
             self._record("allow", "allowed", subject, address, None)
         else:
             decision = Decision.refuse(waived)._replace(allowed=True, address=address)
@@ -48,7 +42,7 @@ class DecisionLog:
             self._record("error", reply.error, subject, None, reply.message)
             return
         if not isinstance(error, Blocked):  # a 407
-            origin, host = (subject.url.origin, subject.url.host) if subject.url else (None, None)
+            origin, host = (url.origin, url.host) if (url := subject[-1]) else (None, None)
             error = Blocked(reply.message, reply.reason, origin, host)
         # git and browsers send no credentials until they are asked, and that is no denial.
         is_challenge = reply.reason == "credentials_required"

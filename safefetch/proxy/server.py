@@ -9,6 +9,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import replace
 from time import monotonic
+from typing import Any
 
 from safefetch.decisions import OnDecision, logger
 from safefetch.errors import PolicyError
@@ -201,6 +202,7 @@ class _Listener:
         self.socket, self.destination = sock, destination
         self._poller, self._accept = poller, accept
         self.descriptor, self.watching = sock.fileno(), 0
+        self._family = sock.family
         self._is_tcp = sock.family in (socket.AF_INET, socket.AF_INET6)
         self._resting: asyncio.TimerHandle | None = None
         sock.setblocking(False)
@@ -232,7 +234,9 @@ class _Listener:
         self.socket.close()
 
     def _accept_one(self) -> None:
-        sock, peer = self.socket.accept()
+        # accept() wraps the socket in a Python class, which takes a twentieth of a whole tunnel.
+        descriptor, peer = self.socket._accept()  # type: ignore[attr-defined]
+        sock: Any = socket.SocketType(self._family, socket.SOCK_STREAM, 0, descriptor)
         sock.setblocking(False)
         first = b""
         if self.destination is not None:

@@ -69,4 +69,5 @@ def test_it_works_and_is_refused_an_internal_host(start, origins, tmp_path, clie
     assert internal.connections == 0
     allowed = subprocess.run(command(client, site), **options)
     assert allowed.returncode == 0 and MARK in allowed.stdout, allowed.stderr
+    assert "unknown_client" not in [entry["reason"] for entry in proxy.log]
     assert site.requests and proxy.decisions[-1].allowed

@@ -175,14 +175,14 @@ def test_lifetime(start, site):
 
 
 def test_running_out_of_descriptors_only_delays_a_client(proxy, site, monkeypatch):
-    real, failures = socket.socket.accept, [OSError(errno.EMFILE, "Too many open files")]
+    real, failures = socket.socket._accept, [OSError(errno.EMFILE, "Too many open files")]
 
     def accept(sock):
         if failures and sock.getsockname()[1] == proxy.port:
             raise failures.pop()
         return real(sock)
 
-    monkeypatch.setattr(socket.socket, "accept", accept)
+    monkeypatch.setattr(socket.socket, "_accept", accept)
     assert proxy.ask(site.url).body == BODY
     assert not failures
 

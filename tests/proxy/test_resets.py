@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import http.client
+import os
 import socket
 import termios
 from concurrent.futures import ThreadPoolExecutor
@@ -77,7 +78,7 @@ def test_a_plain_reply_that_ends_with_its_connection(proxy, raw, version, is_res
         assert sock.reply().body == b"half"
 
 
-@pytest.mark.parametrize("ending", ["reset", "close_notify"])
+@pytest.mark.parametrize("ending", ["reset", "half a record", "close_notify"])
 def test_through_an_https_upstream(start, origins, raw, ending):
     upstream = httpx.Proxy(f"https://127.0.0.1:{raw.port}", ssl_context=origins.verify)
     sock = start(Access(origins.policy(), proxy=upstream, proxy_resolves=True)).connect()
@@ -90,6 +91,10 @@ def test_through_an_https_upstream(start, origins, raw, ending):
         assert read_exactly(sock, 4) == b"half"
         if ending == "reset":
             reset(parent)
+            assert read_until_reset(sock) == 0
+        elif ending == "half a record":
+            os.write(parent.fileno(), b"\x17\x03\x03\x01\x00abc")
+            parent.shutdown(socket.SHUT_WR)
             assert read_until_reset(sock) == 0
         else:
             parent.setblocking(False)
