@@ -8,16 +8,13 @@ and a response whose body is decoded within the budgets (`aiohttp_response`).
 
 import re
 from collections.abc import Sequence
-from math import inf
 from typing import Annotated, Any
 
 from safefetch.adapters.aiohttp_chain import Chain, SessionRules, proxy_setting
 from safefetch.adapters.aiohttp_connector import GuardedConnector
-from safefetch.adapters.aiohttp_errors import refusal
 from safefetch.adapters.aiohttp_protocol import MAX_PATH_SEGMENTS, check_path
 from safefetch.adapters.aiohttp_response import ClientResponse, response_class_over
 from safefetch.adapters.urls import as_browsers_read
-from safefetch.decisions import report_refusal
 from safefetch.errors import Blocked, Reason, needs_extra
 from safefetch.http1.decoding import decodable
 from safefetch.net.trust import context_for
@@ -31,9 +28,6 @@ with needs_extra("aiohttp"):
     from aiohttp.typedefs import StrOrURL
     from yarl import URL
 
-# aiohttp's timer keeps the deadline. It is set a little late, since a loop's clock is coarse and
-# what tells the deadline from the caller's own timeout is that it has passed.
-_TIMER_DELAY = 0.02
 _NOT_GIVEN = aiohttp.helpers.sentinel
 _BUDGETS = frozenset(Caps._fields)
 _USERINFO = re.compile(r"(\w+://)([^/?#]*)@")
@@ -141,6 +135,7 @@ class ClientSession(_MaySubclass, aiohttp.ClientSession):
             self._check_long_url(text)
         decodes = self.auto_decompress if auto_decompress is None else auto_decompress
         chain = Chain(self._session_rules, caps, decodes, options)
+        theirs = self._middlewares if middlewares is None else middlewares
         if "@" in text and (parts := _USERINFO.match(text)):
             # aiohttp would raise ValueError for some, and the URL's author chooses them.
             bare = parts[1] + text[parts.end() :]
@@ -151,7 +146,9 @@ class ClientSession(_MaySubclass, aiohttp.ClientSession):
                 method,
                 str_or_url,
                 timeout=timeout,
-                middlewares=(*(self._middlewares if middlewares is None else middlewares), chain),
+                middlewares=(chain.outermost, *theirs, chain.innermost)
+                if theirs
+                else (chain.innermost,),
                 auto_decompress=False,  # the body is decoded within the budget
                 max_redirects=max_redirects,
                 **options,
@@ -160,27 +157,26 @@ class ClientSession(_MaySubclass, aiohttp.ClientSession):
             if isinstance(error, Blocked):
                 raise
             if not isinstance(error, TimeoutError):
-                raise self._reported(_why_invalid(str(error.args[0]))) from None
+                raise self._session_rules.reported(_why_invalid(str(error.args[0]))) from None
             if chain.attempt is None or error.args:
                 raise
-            chain.attempt.fail(error)  # aiohttp's timer struck outside the chain's own wait
+            chain.attempt.fail(error)  # the caller's `total` ran out outside the chain's own wait
 
     def _limits(self, timeout: Any, options: dict[str, Any]) -> tuple[Caps, aiohttp.ClientTimeout]:
-        """A call's budgets, which are taken out of `options`, and the timeout that keeps them."""
+        """A call's budgets, which are taken out of `options`, and its timeout."""
         is_own = timeout is not _NOT_GIVEN or self._has_own_timeout
         if timeout is _NOT_GIVEN:
             timeout = self.timeout
         elif not isinstance(timeout, aiohttp.ClientTimeout):
             timeout = aiohttp.ClientTimeout(total=timeout)
-        waits = timeout.connect, timeout.sock_read, timeout.sock_connect
-        longest = max(filter(None, [timeout.total, *waits]), default=None) if is_own else None
+        waits = timeout.total, timeout.connect, timeout.sock_read, timeout.sock_connect
+        longest = max(filter(None, waits), default=None) if is_own else None
         budgets = {name: options.pop(name) for name in _BUDGETS.intersection(options)}
         caps = self._session_rules.chain.caps_for(longest, budgets)
-        seconds = inf if caps.budget_seconds is None else caps.budget_seconds
-        if is_own and 0 < (timeout.total or 0) < seconds:
-            return caps, timeout
-        total = seconds + _TIMER_DELAY if seconds < inf else None
-        return caps, aiohttp.ClientTimeout(total, *waits, ceil_threshold=inf)
+        if not is_own and caps.budget_seconds is not None:
+            # The deadline takes the place of aiohttp's five minutes.
+            timeout = aiohttp.ClientTimeout(sock_connect=timeout.sock_connect)
+        return caps, timeout
 
     def _check_long_url(self, text: str) -> None:
         """Before aiohttp's cookie jar sees it. The scheme and any base URL are judged later."""
@@ -189,11 +185,7 @@ class ClientSession(_MaySubclass, aiohttp.ClientSession):
         try:
             check_path(parse_url(f"http://{rest}"))
         except Blocked as error:
-            raise self._reported(error) from None
-
-    def _reported(self, error: Blocked) -> Blocked:
-        report_refusal(self._session_rules.on_decision, error)
-        return refusal(error)
+            raise self._session_rules.reported(error) from None
 
 
 def _why_invalid(text: str) -> Blocked:

@@ -55,6 +55,11 @@ class SessionRules:
         # A session sends the same head again and again, and judging it is a fifth of a fetch.
         self.first_verdict = lru_cache(maxsize=256)(partial(_verdict, self.chain))
 
+    def reported(self, error: Blocked) -> Blocked:
+        """Tell `on_decision` of a refusal, and make it aiohttp's error too."""
+        report_refusal(self.on_decision, error)
+        return refusal(error)
+
 
 def _verdict(
     rules: ChainRules,
@@ -81,7 +86,7 @@ def _verdict(
 
 
 class Chain:
-    """The middleware of one call, made anew for each so that it can remember the last hop."""
+    """The middlewares of one call, made anew for each so that they can remember the last hop."""
 
     attempt: Attempt | None = None  # the latest
     authorization: str | None = None  # from the `user:password@` of the first URL
@@ -99,15 +104,34 @@ class Chain:
         seconds = caps.budget_seconds
         self._deadline = inf if seconds is None else monotonic() + seconds
 
-    async def __call__(
+    async def outermost(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
+        """Count a redirect that one of the caller's middlewares gave itself, as a cache would.
+
+        Unseen, it would make the next request a first one, which is sent the credentials.
+        """
+        theirs, previous = request.url, self._redirected
+        response = await send(request)
+        if response.status in REDIRECT_STATUSES and self._redirected is previous:
+            scheme = _HTTP_SCHEMES.get(theirs.scheme, theirs.scheme)
+            try:
+                unseen = Request("GET", split_url(scheme, theirs.raw_authority, "/"), [])
+                self._redirected = hop = self._rules.chain.hop(unseen, previous, self._caps)
+            except Blocked as error:
+                raise self._rules.reported(error) from None
+            hop.budget.deadline = self._deadline
+        return response
+
+    async def innermost(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """Judge a request as it will be sent, send it, and bound its response."""
         rules = self._rules
         try:
             hop = self._checked(request)
         except Blocked as error:
-            report_refusal(rules.on_decision, error)
-            raise refusal(error) from None
+            raise rules.reported(error) from None
         self.attempt = attempt = Attempt(hop, rules.route, rules.on_decision, self._follows)
         # aiohttp keeps connections apart by this name, and one that has shown a client
         # certificate must not carry a chain that has left its first origin.
@@ -213,7 +237,8 @@ class Chain:
         coded = self._decodes and hdrs.CONTENT_ENCODING in headers
         codings = content_codings(_joined(headers.getall(hdrs.CONTENT_ENCODING))) if coded else []
         body = response.content
-        if body.is_eof() and not (codings and body.total_bytes) and _spend(hop.budget, body):
+        is_whole = body.is_eof() and attempt.refusal is None
+        if is_whole and not (codings and body.total_bytes) and _spend(hop.budget, body):
             return  # all here, and nothing to decode
         response.content = BudgetedBody(response, attempt, codings)
 

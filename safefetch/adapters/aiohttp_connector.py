@@ -24,7 +24,7 @@ from safefetch.errors import Blocked, Phase, needs_extra
 from safefetch.net.backend import Backend
 from safefetch.net.dial import Route, judge
 from safefetch.net.resolver import system_resolver
-from safefetch.net.runtimes import Runtime
+from safefetch.net.runtimes import Runtime, seconds_until
 from safefetch.net.runtimes.on_asyncio import RUNTIME
 from safefetch.net.tls import TlsStream
 from safefetch.net.trust import context_for, without_certificate
@@ -40,6 +40,8 @@ with needs_extra("aiohttp"):
 ATTEMPT = "safefetch_attempt"
 """The attribute of a request that holds its `Attempt` while it is being sent."""
 
+# A loop's clock is coarse, and what tells the deadline from a timeout is that it has passed.
+_TIMER_DELAY = 0.02
 _DNS_CACHE_SECONDS = 10  # as in aiohttp
 _DNS_CACHE_NAMES = 1000
 
@@ -110,10 +112,15 @@ class GuardedConnector(aiohttp.BaseConnector):
         attempt: Attempt | None = getattr(req, ATTEMPT, None)
         if attempt is None:
             raise RuntimeError("This connector serves only a safefetch.aiohttp.ClientSession.")
+        # aiohttp's `connect` timeout covers the wait for the pool, so it ends at the deadline.
+        seconds = seconds_until(attempt.hop.budget.deadline) + _TIMER_DELAY
+        seconds = min(seconds, timeout.connect or seconds)
+        timeout = aiohttp.ClientTimeout(None, seconds, None, timeout.sock_connect, inf)
         connection = await super().connect(req, traces, timeout)
         protocol: Any = connection.protocol
-        if protocol.attempt is not attempt:  # a kept connection
-            protocol.attempt = attempt
+        is_kept = protocol.attempt is not attempt
+        protocol.serve(attempt)
+        if is_kept:
             try:
                 report_allow(attempt.on_decision, attempt.hop.request.url, protocol.address)
             except BaseException:

@@ -1,9 +1,10 @@
-"""Bounds on what a server may send to aiohttp's parser, and the record of one request."""
+"""What a server may send to aiohttp's parser and for how long, and the record of one request."""
 
 from __future__ import annotations
 
 import asyncio
 import re
+from math import inf
 from time import monotonic
 from typing import Any, NoReturn
 
@@ -14,6 +15,7 @@ from safefetch.decisions import OnDecision, report_refusal
 from safefetch.errors import Blocked, Phase, Reason, needs_extra
 from safefetch.http1.framing import FREE_PER_CHUNK
 from safefetch.net.dial import Route
+from safefetch.net.runtimes import seconds_until
 from safefetch.rules.budget import MAX_FRAMING_BYTES
 from safefetch.rules.chain import REDIRECT_STATUSES, Hop, redirected
 from safefetch.rules.url import MAX_URL_LENGTH, Url
@@ -57,11 +59,11 @@ class Attempt:
         budget = self.hop.budget
         if self.refusal is not None:
             error = self.refusal
-        elif type(error) is TimeoutError:  # from aiohttp's timer, which also keeps the deadline
-            if monotonic() < budget.deadline:
-                timeout = budget.out_of_time(self.phase, monotonic())
-                raise TimeoutError(str(timeout)) from timeout
+        elif isinstance(error, TimeoutError) and monotonic() >= budget.deadline:
             error = budget.past_deadline(self.phase)
+        elif type(error) is TimeoutError:  # aiohttp's, for `total`; it has no message or cause
+            timeout = budget.out_of_time(self.phase, -inf)
+            raise TimeoutError(str(timeout)) from timeout
         if isinstance(error, Blocked):
             report_refusal(self.on_decision, error)
             raise refusal(error) from None
@@ -83,10 +85,35 @@ class LimitedProtocol(ResponseHandler):
         super().__init__(loop)
         self.attempt = attempt  # the one that is using the connection, or used it last
         self.address = address
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = inf
+
+    def serve(self, attempt: Attempt) -> None:
+        """Take on a request, and cut the connection if its deadline passes, read or unread.
+
+        An alarm that is set too early is left to ring, since a timer for each request is slow.
+        """
+        self.attempt = attempt
+        if (deadline := attempt.hop.budget.deadline) < self._alarm_at:
+            if self._alarm is not None:
+                self._alarm.cancel()
+            loop, self._alarm_at = asyncio.get_running_loop(), deadline
+            self._alarm = loop.call_later(seconds_until(deadline), self._ring)
+
+    def _ring(self) -> None:
+        attempt, self._alarm_at = self.attempt, inf
+        if self.upgraded or (attempt.body is not None and attempt.body.is_eof()):
+            return
+        if monotonic() < attempt.hop.budget.deadline:
+            self.serve(attempt)
+        else:
+            self._cut(attempt.hop.budget.past_deadline(Phase.RECEIVE))
 
     def data_received(self, data: bytes) -> None:
-        # Judged before the parser takes more, since by then it has finished with the last piece.
         attempt = self.attempt
+        if not data and attempt.body is not None and attempt.body.is_eof():
+            return None  # each read wakes the parser, which has nothing left to do
+        # Judged before the parser takes more, since by then it has finished with the last piece.
         if data and attempt.wire_bytes > MAX_FRAMING_BYTES and not self.upgraded:
             # aiohttp does not count chunks, but each holds at least one byte.
             body_bytes = attempt.body.total_bytes if attempt.body else 0
@@ -111,6 +138,8 @@ class LimitedProtocol(ResponseHandler):
 
     def connection_lost(self, exc: BaseException | None) -> None:
         """aiohttp would take a reset, or damaged TLS, for the end of a body that has no length."""
+        if self._alarm is not None:
+            self._alarm.cancel()
         if exc is not None and (body := self.attempt.body) is not None and not body.is_eof():
             message = f"The connection was lost before the end of the body: {exc}"
             body.set_exception(aiohttp.ClientPayloadError(message))

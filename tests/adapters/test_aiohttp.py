@@ -120,6 +120,24 @@ async def test_a_retry_keeps_its_place_in_the_chain(start, origins, www):
     assert [seen.headers.get("x-api-key") for seen in other.requests] == [None] * 3
 
 
+async def test_a_redirect_from_a_cache_is_part_of_the_chain(start, origins, www):
+    other, cache = origins.start("other"), {}
+
+    async def caching(request, send):
+        if request.url not in cache:
+            cache[request.url] = await send(request)
+        return cache[request.url]
+
+    session, url = start(middlewares=[caching]), www.serve(redirect(other.url + "/"))
+    for _ in range(2):
+        await get(session, url, headers={"X-Api-Key": "secret"})
+        del cache[URL(other.url + "/")]
+    assert [seen.headers.get("x-api-key") for seen in other.requests] == [None, None]
+    with refused("too_many_hops"):
+        await get(session, www.serve(redirect("/loop"), path="/loop"))
+    assert len(www.requests) == 2
+
+
 async def test_a_cached_answer_is_judged_for_each_connection(start, origins, www):
     internal, session = origins.internal(), start(ttl_dns_cache=60, force_close=True)
     for _ in range(2):
@@ -361,6 +379,23 @@ async def test_the_deadline_covers_the_wait_for_the_pool(start, www):
         with ends_within(2), refused("deadline", match="free connection"):
             await get(session, www.url, budget_seconds=0.05)
     assert await get(session, www.url) == BODY
+
+
+async def test_each_call_on_a_kept_connection_has_its_own_deadline(start, www):
+    session = start()
+    await get(session, www.url)
+    await get(session, www.url, budget_seconds=1)
+    assert await get(session, www.serve(1.1, reply())) == BODY
+    with ends_within(3), refused("deadline"):
+        await get(session, www.serve(9), budget_seconds=0.05)
+    assert www.connections == 1
+
+
+async def test_the_deadline_cuts_a_response_that_nobody_reads(start, www):
+    response = await start().get(www.serve(head(CLOSE), Repeat(b"x", 0.01)), budget_seconds=1)
+    await until(lambda: not www.open)
+    with refused("deadline"):
+        await response.read()
 
 
 async def test_a_refused_body_frees_its_connection_and_stays_refused(start, www):
