@@ -7,6 +7,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from safefetch.net import own_addresses
 from tests.support.interfaces import FETCHES, TRANSPORTS, Interface
 from tests.support.origin import Origins, authority
 
@@ -63,6 +64,13 @@ def nothing_left_loopback():
     attempts = escapes[:]
     escapes.clear()
     assert not attempts
+
+
+@pytest.fixture(autouse=sys.platform != "linux")
+def only_loopback_is_own(monkeypatch):
+    """Other systems are asked for a route by connecting a UDP socket, which the hook forbids."""
+    ask = own_addresses._is_its_own_source
+    monkeypatch.setattr(own_addresses, "_is_its_own_source", lambda a: is_loopback(a) and ask(a))
 
 
 @pytest.fixture

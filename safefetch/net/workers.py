@@ -80,7 +80,8 @@ def start_or_run(job: Job) -> None:
 
 def is_from_signal_handler(error: BaseException) -> bool:
     """Whether an error, such as a task's time limit, only interrupted the code it came from."""
-    handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.Signals]
+    numbers = signal.valid_signals()  # on Windows, `signal.Signals` holds console events too
+    handlers = [getattr(signal.getsignal(number), "__code__", None) for number in numbers]
     return any(frame.f_code in handlers for frame, _ in walk_tb(error.__traceback__))
 
 

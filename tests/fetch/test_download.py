@@ -49,6 +49,7 @@ def test_a_failure_leaves_things_as_they_were(download, tmp_path, script):
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"old": b"old"}
 
 
+@pytest.mark.unix
 def test_a_link_a_mode_and_a_pipe_stay_what_they_are(download, tmp_path):
     (file := tmp_path / "file").touch()
     file.chmod(0o660)
@@ -66,7 +67,7 @@ def test_a_link_a_mode_and_a_pipe_stay_what_they_are(download, tmp_path):
 
 
 def test_a_bad_path_is_named(download, tmp_path):
-    with pytest.raises(FileNotFoundError, match="missing/file"):
+    with pytest.raises(FileNotFoundError, match=r"missing\W+file"):
         download([reply()], tmp_path / "missing" / "file")
 
 

@@ -84,7 +84,8 @@ def reset_after(origins, data):
         peer.recv(9999)
         peer.sendall(data)
         threading.Event().wait(0.1)
-        peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        no_linger = struct.pack("hh" if sys.platform == "win32" else "ii", 1, 0)
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
 
     return serve_once(origins, handle, "http")
 
@@ -239,6 +240,7 @@ def test_bad_options_are_raised_before_a_batch_is_iterated():
                 fetcher.fetch_all([], **bad)
 
 
+@pytest.mark.unix
 def test_dead_addresses_hold_few_sockets_and_a_live_one_is_still_reached(origins):
     www, counts = origins.start(), []
     dead = [f"127.0.1.{number}" for number in range(1, 7)]
@@ -294,6 +296,7 @@ def test_an_interrupt_at_any_line_leaks_no_slot(origins):
     assert count > 30
 
 
+@pytest.mark.unix
 def test_a_signal_handlers_timeout_is_not_taken_for_the_networks(origins):
     def time_is_up(*_):
         raise TimeoutError("the task's own limit")
@@ -322,6 +325,7 @@ FIRST_FETCH = """if True:
 
 
 @pytest.mark.parametrize("mode", ["blocking", "async"])
+@pytest.mark.unix
 def test_a_first_fetch_with_no_descriptors_says_so(origins, mode):
     url = f"http://127.0.0.1:{origins.start().port}"
     said = subprocess.check_output([sys.executable, "-c", FIRST_FETCH, url, mode], text=True)

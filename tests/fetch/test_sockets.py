@@ -28,8 +28,9 @@ def on_trio(function):
 
 CONNECTS = [connect, on_asyncio(connect_async), on_trio(connect_async)]
 CHECKS = [check_host, on_asyncio(check_host_async), on_trio(check_host_async)]
-each_connect = pytest.mark.parametrize("call", CONNECTS, ids=["blocking", "asyncio", "trio"])
-each_call = pytest.mark.parametrize("call", CONNECTS + CHECKS, ids=range(6))
+RUNTIMES = ["blocking", "asyncio", "trio"]
+each_connect = pytest.mark.parametrize("call", CONNECTS, ids=RUNTIMES)
+each_call = pytest.mark.parametrize("call", CONNECTS + CHECKS, ids=RUNTIMES * 2)
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_one_internal_address_refuses_the_name(call, origins, settings):
     assert [(d.allowed, d.port) for d in decisions] == [(False, internal.port)] * 5
 
 
-@pytest.mark.parametrize("call", CHECKS, ids=range(3))
+@pytest.mark.parametrize("call", CHECKS, ids=RUNTIMES)
 def test_checking_returns_every_address_and_connects_to_none(call, origins, settings):
     server = origins.start()
     origins.dns[server.name].append("127.0.0.3")

@@ -91,7 +91,7 @@ def test_with_no_thread_to_be_had_each_fetch_names_that_cause(run):
     assert len(lines) == 2 and all("cannot start another thread" in line for line in lines)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on descriptors")
+@pytest.mark.unix
 @pytest.mark.parametrize("before", ["", FETCH], ids=["first fetch", "later fetch"])
 def test_with_no_descriptor_left_each_step_names_that_cause(run, before):
     exhaust = """

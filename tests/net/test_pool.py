@@ -129,13 +129,14 @@ def test_threads_get_their_own_responses(origins, www):
     assert www.connections <= 3
 
 
-def test_one_event_loop_after_another(origins, www):
+def test_asyncio_and_trio_take_turns_on_one_pool(origins, www):
     fetch = partial(safe_fetch_async, www.url, **origins.settings())
     responses = [asyncio.run(fetch()), trio.run(fetch), asyncio.run(fetch()), trio.run(fetch)]
     assert [response.content for response in responses] == [BODY] * 4
     assert www.connections == 2
 
 
+@pytest.mark.unix
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_makes_its_own_connections(origins, www):
     settings = origins.settings()
@@ -270,6 +271,7 @@ def test_a_slot_freed_by_the_collector_wakes_the_next_waiter():
     assert list(pool.busy) == [second.key]
 
 
+@pytest.mark.unix
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_that_closes_an_inherited_response_leaves_the_parents_alone(origins, www):
     forked = threading.Event()

@@ -20,8 +20,6 @@ from safefetch.net.runtimes import BLOCKING, current_async_runtime, run_blocking
 from tests.rules.judging import PUBLIC
 from tests.support.refusals import ends_within, refused, wait_until
 
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-
 
 class Stuck:
     """A resolver that hangs on every name with "silent" in it."""
@@ -215,7 +213,7 @@ def time_limit(request):
     signal.signal(signal.SIGUSR1, previous)
 
 
-@posix
+@pytest.mark.unix
 @pytest.mark.parametrize("seconds", [20, inf])
 def test_a_signal_handlers_error_is_not_taken_for_the_resolvers(stuck, time_limit, seconds):
     def signalling(host):
@@ -227,7 +225,7 @@ def test_a_signal_handlers_error_is_not_taken_for_the_resolvers(stuck, time_limi
         look_up("silent.test", using=signalling, seconds=seconds)
 
 
-@posix
+@pytest.mark.unix
 def test_nor_when_it_lands_inside_an_async_resolver(time_limit):
     async def signalling(_host):
         signal.raise_signal(signal.SIGUSR1)

@@ -6,27 +6,46 @@ import time
 
 import pytest
 
-from safefetch import AsyncFetcher, safe_fetch_async
+from safefetch import AsyncFetcher, DeadlineExceeded, safe_fetch_async
 from safefetch.net.connect import MAX_ATTEMPTS, connect, in_dialling_order
-from safefetch.net.runtimes import BLOCKING, current_async_runtime, run_blocking
+from safefetch.net.runtimes import BLOCKING, current_async_runtime, on_asyncio, run_blocking
 from safefetch.rules.addresses import parse_address
 from tests.support.origin import BODY, CHUNKED, GZIP, Repeat, chunk, head, reply
 from tests.support.refusals import refused
 
 
-def test_a_loop_that_cannot_watch_sockets_works_too(origins):
-    class AsOnWindows(asyncio.SelectorEventLoop):
-        def add_reader(self, *_):
-            raise NotImplementedError
+class AsOnWindows(asyncio.SelectorEventLoop):
+    def add_reader(self, *_):
+        raise NotImplementedError
 
-        add_writer = add_reader
+    add_writer = add_reader
 
+
+@pytest.mark.parametrize("threads", [0, 8])
+def test_a_loop_that_cannot_watch_sockets_works_too(origins, monkeypatch, threads):
+    monkeypatch.setattr(on_asyncio, "_MAX_WATCHING_THREADS", threads)
     www = origins.start(tls=True)
     with asyncio.Runner(loop_factory=AsOnWindows) as runner:
         fetch = safe_fetch_async(www.serve(0.02, reply()), **origins.settings())
         assert runner.run(fetch).content == BODY
         with refused("deadline"):
             runner.run(safe_fetch_async(www.serve(9), **origins.settings(budget_seconds=0.05)))
+
+
+def test_sockets_that_close_under_such_a_loop_spoil_no_later_wait(origins):
+    url = origins.start().serve(0.01, reply())
+
+    async def main():
+        async with AsyncFetcher(**origins.settings()) as fetcher:
+            for _ in range(20):
+                brief = [fetcher.fetch(url, budget_seconds=n / 600) for n in range(1, 21)]
+                for result in await asyncio.gather(*brief, return_exceptions=True):
+                    assert isinstance(result, DeadlineExceeded) or result.content == BODY
+            return await fetcher.fetch(url)
+
+    with asyncio.Runner(loop_factory=AsOnWindows) as runner:
+        assert runner.run(main()).content == BODY
+    assert not on_asyncio._watched
 
 
 @pytest.mark.anyio

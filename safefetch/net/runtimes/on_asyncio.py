@@ -13,11 +13,14 @@ from math import inf
 from time import monotonic
 from typing import TypeVar
 
-from safefetch.net.runtimes.base import Runtime, Signal, Task, TimeUp, seconds_until
+from safefetch.net.runtimes.base import Runtime, Signal, Task, TimeUp, is_ready, seconds_until
+from safefetch.net.workers import NoThread, start_on_thread
 
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_SCANS = 0.005
+_MAX_WATCHING_THREADS = 128
+_POLL_SECONDS = 0.05
 
 
 def _settle(future: asyncio.Future[bool], in_time: bool) -> None:
@@ -47,6 +50,38 @@ class _Signal:
 
     async def wait(self, until: float) -> None:
         await _wait_for(self._future, until)
+
+
+_watched: set[_Signal] = set()
+
+
+async def _wait_on_thread(sockets: Sequence[socket.socket], writing: bool, until: float) -> None:
+    """For Windows' default loop. Waits that find no thread to spare are polled.
+
+    anyio shares one select() thread, which dies for good when a cancelled wait's socket closes.
+    """
+    ready = _Signal()
+
+    def watch() -> None:
+        with suppress(OSError, ValueError):  # the wait has ended, and its socket has closed
+            while ready in _watched and not is_ready(sockets, writing, _POLL_SECONDS):
+                pass
+        ready.set()
+
+    try:
+        while True:
+            if len(_watched) < _MAX_WATCHING_THREADS:
+                with suppress(NoThread):
+                    _watched.add(ready)
+                    start_on_thread(watch)
+                    return await ready.wait(until)
+            await asyncio.sleep(min(_POLL_SECONDS, seconds_until(until)))
+            if is_ready(sockets, writing):
+                return None
+            if monotonic() >= until:
+                raise TimeUp
+    finally:
+        _watched.discard(ready)
 
 
 class _ReadWaits:
@@ -115,9 +150,7 @@ class _Asyncio:
             for descriptor in descriptors:
                 (loop.add_writer if writing else loop.add_reader)(descriptor, _settle, ready, True)
         except NotImplementedError:  # Windows' default loop cannot watch a socket
-            from safefetch.net.runtimes.on_anyio import wait_on_proactor
-
-            return await wait_on_proactor(sockets, writing, until)
+            return await _wait_on_thread(sockets, writing, until)
         try:
             await _wait_for(ready, until)
         finally:

@@ -11,7 +11,6 @@ from typing import TypeVar
 import trio
 
 from safefetch.net.runtimes.base import Runtime, Signal, Task, TimeUp, seconds_until
-from safefetch.net.runtimes.on_anyio import wait_for_sockets
 
 T = TypeVar("T")
 
@@ -36,7 +35,20 @@ class _Trio:
         return _Signal()
 
     async def wait(self, sockets: Sequence[socket.socket], writing: bool, until: float) -> None:
-        await wait_for_sockets(sockets, writing, until)
+        wait = trio.lowlevel.wait_writable if writing else trio.lowlevel.wait_readable
+        with trio.move_on_after(seconds_until(until)):
+            if len(sockets) == 1:
+                return await wait(sockets[0])
+            async with trio.open_nursery() as nursery:
+
+                async def watch(sock: socket.socket) -> None:
+                    await wait(sock)
+                    nursery.cancel_scope.cancel()
+
+                for sock in sockets:
+                    nursery.start_soon(watch, sock)
+            return None
+        raise TimeUp
 
     def wait_readable(self, sock: socket.socket, until: float) -> Awaitable[None]:
         return wait_for_sockets((sock,), False, until)
