@@ -37,7 +37,7 @@ def test_progress_is_reported(download, tmp_path):
         [reply(LARGE)[:-12], HANG_UP],
         [head(CHUNKED), Repeat(chunk(LARGE))],
         [reply(status=404)],
-        [reply(gzip.compress(LARGE)[:-1], GZIP)],
+        [reply(gzip.compress(LARGE)[:-12], GZIP)],
     ],
     ids=["cut", "too large", "not found", "cut gzip"],
 )

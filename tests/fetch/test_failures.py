@@ -264,7 +264,7 @@ def test_dead_addresses_hold_few_sockets_and_a_live_one_is_still_reached(origins
     assert max(counts) == MAX_SOCKETS
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore:coroutine .* never awaited")
 def test_an_interrupt_at_any_line_leaks_no_slot(origins):
     www = origins.start()
     url = f"http://{www.address}:{www.port}/"

@@ -51,7 +51,7 @@ class _Trio:
         raise TimeUp
 
     def wait_readable(self, sock: socket.socket, until: float) -> Awaitable[None]:
-        return wait_for_sockets((sock,), False, until)
+        return self.wait((sock,), False, until)
 
     async def finish(self, awaitable: Awaitable[T], until: float) -> T:
         with trio.move_on_after(seconds_until(until)):
