@@ -11,6 +11,7 @@ nox.options.default_venv_backend = "venv"
 PROJECT = nox.project.load_toml("pyproject.toml")
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 BENCHMARKS = [
+    "defences",
     "peers", "adapters", "aiohttp_session", "wide", "proxy", "reader", "sandbox", "service", "exec",
 ]  # fmt: skip
 
