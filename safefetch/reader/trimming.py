@@ -15,7 +15,7 @@ _SHORTEST_COPY, _LONGEST_COPY = 80, 1_500
 
 _MANY = 4  # pictures or buttons
 
-_GROUPS = names("article div li section ul")
+_GROUPS = names("article div li section")
 _LINK_HOLDERS = names("div h2 h3 h4 h5 h6 ol p section ul")
 
 
@@ -68,6 +68,9 @@ def copies(blocks: Blocks, container: Element, seen: Totals) -> Iterator[Element
     texts: set[str] = set()
     done = 0
     for element in blocks.inside(container):
+        # Under another term or in another cell, the same words say something new.
+        if element.tag in ("dl", "table"):
+            done = max(done, element.end)
         if element.index < done or element.tag not in _GROUPS or element.has_text:
             continue
         if not _SHORTEST_COPY <= seen[element] <= _LONGEST_COPY or element in blocks.inseparable:

@@ -144,6 +144,12 @@ def test_a_short_paragraph_with_a_link_stays_beside_a_long_one():
     assert "timetable" in converted(site(f"<div>{paragraphs(9)}</div>{last}")).markdown
 
 
+def test_an_index_keeps_the_same_lines_under_each_entry():
+    lines = "".join(f'<li><a href="/{n}">(an attribute of class number {n})</a>' for n in range(4))
+    entries = f"<ul><li>min<ul>{lines}</ul><li>max<ul>{lines}</ul></ul>"
+    assert converted(site(f"<main>{entries}</main>")).markdown.count("attribute") == 8
+
+
 def test_a_product_keeps_its_price():
     offer = "<h1>Kettle</h1><div><span>$29.00</span></div><ul><li>Steel<li>2 litres</ul>"
     head = '<meta property="og:type" content="product">'
