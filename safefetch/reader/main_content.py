@@ -43,6 +43,7 @@ _SMALLEST_MAIN = 0.15  # the page's text, for `<main>` to be believed
 _HOLDS_CONTENT = 0.5  # the page's prose, for a suspect name to be overlooked
 _NEARLY_ALL = 0.8  # the same for a name such as "footer"; and of other amounts
 _LARGEST_EXTRA = 0.4  # an article's prose, for a caption or the like
+_OWN_PROSE = 0.85  # an article's prose, for its teasers to be left out
 _NEARLY_AS_GOOD = 0.85  # the best score, for a smaller container to be preferred
 _DECLARED_ARTICLE = 0.2  # the region's text, on a page that says that it is an article
 _LIKELY_ARTICLE = 0.35  # the same, for a long text that is nearly all of the region's prose
@@ -215,7 +216,8 @@ class _Finder:
             block = block.parent
         is_first = not (block.has_text or self._seen.between(block.index, heading.index))
         has_links = self._linked[block] > self._linked[heading]
-        return block if is_first and has_links else None
+        is_the_listing = self._seen[block] > _LARGEST_EXTRA * self._seen[self._main or self._root]
+        return block if is_first and has_links and not is_the_listing else None
 
     def _comments(self, purposes: dict[Element, Purpose]) -> set[Element]:
         """Readers' comments, unless they are what the page is for. Then it is a thread."""
@@ -326,7 +328,9 @@ class _Finder:
         if self._kind is not PageKind.ARTICLE:
             by_name = {each for each in extras if each.tag not in _MAY_BE_CONTENT}
             return by_name.union(trimming.buttons(article, extras))
-        found = extras | teasers
+        # A page that leads to a firm's services often calls itself an article too.
+        is_overview = prose.without(teasers)[article] < _OWN_PROSE * prose[article]
+        found = extras if is_overview else extras | teasers
         return found.union(trimming.link_blocks(self._blocks, article, prose.without(found)))
 
     def _region(self, seen: Totals, not_menus: set[Element]) -> Element:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from safefetch.reader.prose import Blocks
-from safefetch.reader.tags import HEADINGS, names
+from safefetch.reader.tags import names
 from safefetch.reader.text_amounts import Totals
 from safefetch.reader.tree import Element
 
@@ -13,6 +13,7 @@ from safefetch.reader.tree import Element
 _SHORTEST_LINKED_TITLE = 25
 _SHORTEST_COPY, _LONGEST_COPY = 80, 1_500
 
+_A_FEW = 10  # elements
 _MANY = 4  # pictures or buttons
 
 _GROUPS = names("article div li section")
@@ -31,14 +32,16 @@ def link_blocks(blocks: Blocks, article: Element, prose: Totals) -> Iterator[Ele
             continue
         if paragraphs[0] < element.index < paragraphs[-1]:
             is_titles = linked[element] >= _SHORTEST_LINKED_TITLE * blocks.link_count[element]
-            if not is_titles or _links_to_itself(element):
+            if not is_titles or _is_a_title(blocks, element):
                 continue
         yield element
 
 
-def _links_to_itself(element: Element) -> bool:
-    links = element.child_elements() if element.tag in HEADINGS else []
-    return any(link.get("href").startswith("#") for link in links)
+def _is_a_title(blocks: Blocks, element: Element) -> bool:
+    """Whether its one link stays on the page, as that of a section or an accordion does."""
+    if blocks.link_count[element] != 1:
+        return False
+    return any(each.get("href").startswith("#") for each in blocks.inside(element)[:_A_FEW])
 
 
 def pictures(blocks: Blocks, container: Element, *, is_article: bool) -> list[Element]:

@@ -26,6 +26,18 @@ def test_read_prints_the_page_marked_as_untrusted(origins, capsys):
     assert capsys.readouterr().out.endswith("use start=9.\n")
 
 
+def test_read_says_what_it_pruned_and_gives_the_whole_page_on_request(origins, capsys):
+    html = '<meta http-equiv="refresh" content="9;url=/next"><nav>Menu</nav><p>Text'
+    url = by_address(origins.start(), typed(html))
+    main(["read", "--markdown", url, *OPEN])
+    printed = capsys.readouterr()
+    assert printed.out == "Text\n"
+    assert "--whole-page" in printed.err
+    assert "/next" in printed.err
+    main(["read", "--markdown", "--whole-page", url, *OPEN])
+    assert capsys.readouterr().out == "Menu\n\nText\n"
+
+
 def test_read_prints_markdown_or_json(origins, capsys):
     origin = origins.start()
     url = by_address(origin, typed(PAGE))

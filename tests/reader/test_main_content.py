@@ -72,9 +72,9 @@ def test_hidden_text_is_reported_from_the_pruned_parts_too():
     ],
 )
 def test_what_is_round_an_article_is_left_out(extra):
-    markdown = converted(site(f"<div>{paragraphs(4)}{extra}{paragraphs(4)}</div>", NEWS)).markdown
+    markdown = converted(site(f"<div>{paragraphs(12)}{extra}{paragraphs(12)}</div>", NEWS)).markdown
     assert "EXTRA" not in markdown
-    assert markdown.count("of the story") == 8
+    assert markdown.count("of the story") == 24
 
 
 @pytest.mark.parametrize("head", ["", NEWS])
@@ -148,6 +148,16 @@ def test_an_index_keeps_the_same_lines_under_each_entry():
     lines = "".join(f'<li><a href="/{n}">(an attribute of class number {n})</a>' for n in range(4))
     entries = f"<ul><li>min<ul>{lines}</ul><li>max<ul>{lines}</ul></ul>"
     assert converted(site(f"<main>{entries}</main>")).markdown.count("attribute") == 8
+
+
+def test_a_page_of_services_that_calls_itself_an_article_keeps_its_cards():
+    html = site(f"<main>{paragraphs(9)}<div>{cards(4)}</div>{paragraphs(3)}</main>", NEWS)
+    assert converted(html).markdown.count("A summary") == 4
+
+
+def test_a_listing_headed_latest_news_is_no_extra():
+    html = site(f"<main>{paragraphs(5)}<div><h2>Latest news</h2>{cards(4)}</div></main>")
+    assert converted(html).markdown.count("A summary") == 4
 
 
 def test_a_product_keeps_its_price():
