@@ -51,8 +51,6 @@ class Sandbox:
         policy: What the code may reach, through a proxy. It must have `allow_hosts`. Without a
             policy the code has no network.
         quotas: What the code may use.
-        **options: `python`, `preload`, `env`, `read_only`, `cgroup`, `on_audit`, and for the
-            network `resolver`, `proxy`, `proxy_resolves`, `proxy_limits` and `on_decision`.
 
     Raises:
         PolicyError: The policy has no `allow_hosts`.

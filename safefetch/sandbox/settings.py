@@ -22,6 +22,22 @@ Path = str | os.PathLike[str]
 
 
 class SandboxOptions(TypedDict, total=False):
+    """The keywords of `Sandbox` and `AsyncSandbox`.
+
+    Attributes:
+        python: Another interpreter or virtual environment than the application's.
+        preload: Modules to import as the sandbox starts.
+        env: Environment variables to set inside.
+        read_only: More of the host's paths to show, each at its own path.
+        cgroup: A delegated cgroup v2 directory, or "self".
+        resolver: A function from a host name to its addresses, in place of the system's.
+        proxy: An upstream proxy to connect through.
+        proxy_resolves: Whether that proxy is sent names rather than addresses.
+        proxy_limits: Replaces the limits of the sandbox's own proxy.
+        on_decision: Called on another thread with each allow or refusal.
+        on_audit: Called with each cell's `AuditRecord`.
+    """
+
     python: Path | None
     preload: Sequence[str]
     env: Mapping[str, str]
