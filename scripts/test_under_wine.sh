@@ -11,7 +11,7 @@ export WINEPREFIX=$folder/prefix WINEDEBUG=-all WINEDLLOVERRIDES=wbemprox=d
   micromamba create -q -y -p "$python" --platform win-64 -c conda-forge python=3.12
 uv pip install -q --target "$python/Lib/site-packages" --python-version 3.12 \
   --python-platform x86_64-pc-windows-msvc --only-binary :all: \
-  -r pyproject.toml --extra httpx2 --extra requests --extra aiohttp --extra read \
+  -r pyproject.toml --extra all \
   h2 hypothesis pytest pytest-timeout requests-mock responses respx trio trustme
 
 # Rust extensions import this library, which wine 8 lacks.
@@ -22,6 +22,6 @@ if [ ! -e "$shim" ]; then
   ld -m i386pep --shared -e 0 "$folder/shim.def" -o "$shim"
 fi
 
-[ $# -gt 0 ] || set -- tests/{rules,http1,net,fetch,test_scenarios.py,test_platforms.py}
+[ $# -gt 0 ] || set -- tests/{rules,http1,net,fetch,test_scenarios.py,test_platforms.py,test_docs.py::test_the_tour}
 # Through pipes, since Python under wine cannot always use a Linux file or terminal as its own.
 WINEPATH="Z:$python;Z:$python/Library/bin" wine "$python/python.exe" -m pytest "$@" < <(:) 2>&1 | cat

@@ -109,7 +109,7 @@ def test_there_is_no_network_without_a_policy(box, origins):
 @pytest.mark.parametrize(
     "call",
     [
-        "os.memfd_create('x')",
+        "checked(libc.memfd_create(b'x', 0))",
         "socket.socket(socket.AF_VSOCK)",
         "socket.socket(socket.AF_PACKET, socket.SOCK_RAW)",
         "socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_SCTP)",
