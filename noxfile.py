@@ -47,8 +47,12 @@ def lowest(session):
     project = PROJECT["project"]
     extras = [each for extra in project["optional-dependencies"].values() for each in extra]
     floors = [each.replace(">=", "==") for each in project["dependencies"] + extras if ">=" in each]
+    # mcp needs a newer pydantic than safefetch.pydantic does, so that floor is tried afterwards.
+    floors.remove(pydantic := next(each for each in floors if each.startswith("pydantic")))
     session.install("-e", ".", *floors, *nox.project.dependency_groups(PROJECT, "test"))
     session.run("pytest", *session.posargs)
+    session.install(pydantic)
+    session.run("pytest", "tests/adapters/test_forms.py", "-k", "not fastapi")
 
 
 @nox.session

@@ -212,7 +212,8 @@ def main(extra):
             try:
                 use(url)
             except (ImportError, ChildProcessError) as error:
-                assert f"'{name}' extra" in str(error) and "Traceback" not in str(error), error
+                missing = "sandbox" if (extra, name) == ("mcp", "serve") else name
+                assert f"'{missing}' extra" in str(error) and "Traceback" not in str(error), error
             else:
                 raise AssertionError(f"{use.__name__} worked without the '{name}' extra")
     print("ok")
