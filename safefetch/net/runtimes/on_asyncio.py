@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _SECONDS_BETWEEN_SCANS = 0.005
 _MAX_WATCHING_THREADS = 128
+_WATCH_SECONDS = 0.5  # how long a thread may outlast its wait
 _POLL_SECONDS = 0.05
 
 
@@ -64,7 +65,7 @@ async def _wait_on_thread(sockets: Sequence[socket.socket], writing: bool, until
 
     def watch() -> None:
         with suppress(OSError, ValueError):  # the wait has ended, and its socket has closed
-            while ready in _watched and not is_ready(sockets, writing, _POLL_SECONDS):
+            while ready in _watched and not is_ready(sockets, writing, _WATCH_SECONDS):
                 pass
         ready.set()
 
