@@ -95,7 +95,7 @@ async def test_later_pages_come_from_a_bounded_memory(origins, monkeypatch):
     origin = origins.start()
     final, other = origin.serve(typed("a" * 100)), origin.serve(typed("b" * 100))
     async with Client(build_server(10, **origins.settings())) as client:
-        await fetch(client, origins.start("short").serve(redirect(final)))
+        await fetch(client, final)
         await fetch(client, final, start=10)
         assert len(origin.requests) == 1
         await fetch(client, final)  # a first page is always fresh
@@ -118,3 +118,15 @@ async def test_the_main_content_is_the_default_and_the_whole_page_is_kept_apart(
         assert "Menu entry 29" in (await fetch(client, url, whole_page=True, start=1))[1]
         assert "Menu entry" not in (await fetch(client, url, start=1))[1]
     assert len(origin.requests) == 2
+
+
+@pytest.mark.anyio
+async def test_a_page_behind_a_secret_link_is_not_given_to_whoever_names_its_final_url(origins):
+    origin = origins.start()
+    inbox = origin.serve(typed("Mail for Alice", "text/plain"))
+    server = build_server(**origins.settings())
+    async with Client(server) as alice, Client(server) as bob:
+        assert "Alice" in (await fetch(alice, origin.serve(redirect(inbox))))[1]
+        before = len(origin.requests)
+        await fetch(bob, inbox, start=1)
+    assert len(origin.requests) == before + 1  # so the server decides what Bob sees
