@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Self
 
 import anyio
@@ -20,6 +20,7 @@ from safefetch.sandbox.remote_protocol import ServiceBusy
 from safefetch.sandbox.result import Result
 
 _CLEAN_UP_SECONDS = 15
+_AFTER_CANCEL_SECONDS = 3
 
 
 class AsyncRemoteSandbox:
@@ -39,6 +40,7 @@ class AsyncRemoteSandbox:
     ) -> None:
         self._calls = Calls(url, token, quotas, id)
         self._http = httpx.AsyncClient(**self._calls.client_options(verify))
+        self._was_given_id = id is not None
         self._lock = anyio.Lock()
         self._turn_holder: int | None = None
 
@@ -46,7 +48,8 @@ class AsyncRemoteSandbox:
         try:
             return await self.start()
         except BaseException:
-            await self.detach()
+            # Nothing will call `__aexit__`, and nobody else knows the id of a new sandbox.
+            await (self.detach() if self._was_given_id else self.aclose())
             raise
 
     async def __aexit__(self, *_: object) -> None:
@@ -141,9 +144,9 @@ class AsyncRemoteSandbox:
         """
         try:
             with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
-                await self._end_sandbox()  # without the lock, which a running cell holds
+                await _finish(self._end_sandbox)  # without the lock, which a running cell holds
                 async with self._exclusive():
-                    await self._end_sandbox()  # another task may have been starting it
+                    await _finish(self._end_sandbox)  # another task may have been starting it
         finally:  # asyncio's own cancellation passes the shield
             await self.detach()
 
@@ -183,14 +186,14 @@ class AsyncRemoteSandbox:
         async with self._exclusive():
             self._calls.check_usable()
             if self._calls.quotas is None:
-                self._calls.started(await self._ask_to_start())
+                await _finish(self._start)
             yield
 
-    async def _ask_to_start(self) -> httpx.Response:
+    async def _start(self) -> None:
         for _ in range(START_TRIES - 1):
             with contextlib.suppress(ServiceBusy):
-                return await self._send(self._calls.start())
-        return await self._send(self._calls.start())
+                return self._calls.started(await self._send(self._calls.start()))
+        return self._calls.started(await self._send(self._calls.start()))
 
     async def _send(self, request: httpx.Request, *, stream: bool = False) -> httpx.Response:
         with self._calls.network_errors():
@@ -203,3 +206,30 @@ class AsyncRemoteSandbox:
         """Apart from `run`, so that an httpx error raised by `on_output` is not taken for ours."""
         with self._calls.network_errors():
             return await anext(chunks, b"")
+
+
+async def _finish(work: Callable[[], Awaitable[None]]) -> None:
+    """Do `work`, and give it a little longer if the caller is cancelled meanwhile.
+
+    Cut short, opening or closing a sandbox would leave it holding one of the service's places
+    until it expires. The work has a task of its own, since asyncio's cancellation passes a shield.
+    """
+    shield, done = anyio.CancelScope(shield=True), anyio.Event()
+    errors: list[Exception] = []
+
+    async def shielded() -> None:
+        with shield:
+            try:
+                await work()
+            except Exception as error:  # the task group would wrap it
+                errors.append(error)
+        done.set()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(shielded)
+        try:
+            await done.wait()
+        finally:
+            shield.deadline = anyio.current_time() + _AFTER_CANCEL_SECONDS
+    if errors:
+        raise errors.pop()

@@ -13,7 +13,7 @@ import json
 import os
 import re
 import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -42,6 +42,7 @@ LowerQuotas = Quotas | Mapping[str, float]
 START_TRIES = 4
 _CONNECT_SECONDS = 10
 _ANSWER_SECONDS = 90
+_SLICE_BYTES = 1 << 18
 
 
 class Calls:
@@ -110,7 +111,12 @@ class Calls:
             return self._about_sandbox("DELETE", f"/cells/{int(running.headers[CELL_HEADER])}")
 
     def write_file(self, name: Name, data: bytes | str) -> httpx.Request:
-        content = data.encode() if isinstance(data, str) else bytes(memoryview(data))
+        content = data.encode() if isinstance(data, str) else data
+        if not isinstance(content, bytes):
+            content = bytes(memoryview(content))
+        # The service would refuse it too, but httpx reads that answer only after sending it all.
+        if self.quotas and len(content) > (most := self.quotas.disk_bytes):
+            raise SandboxError(f"{os.fspath(name)!r} is over disk_bytes, {most:,} bytes")
         return self._about_sandbox("PUT", _file_target(name), content=content)
 
     def read_file(self, name: Name, max_bytes: int | None) -> httpx.Request:
@@ -164,9 +170,27 @@ class Calls:
         seconds = _ANSWER_SECONDS + (self.quotas.wall_seconds if self.quotas else 0)
         timeout = httpx.Timeout(seconds, connect=_CONNECT_SECONDS).as_dict()
         url = str(self._url).rstrip("/") + target
-        return httpx.Request(
+        request = httpx.Request(
             method, url, headers=headers, content=content, extensions={"timeout": timeout}
         )
+        if content and len(content) > _SLICE_BYTES:
+            request.stream = _Slices(content)
+        return request
+
+
+class _Slices(httpx.SyncByteStream, httpx.AsyncByteStream):
+    """A body in pieces. Given it whole, httpcore copies all the rest after each partial write."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+
+    def __iter__(self) -> Iterator[bytes]:
+        for start in range(0, len(self._content), _SLICE_BYTES):
+            yield self._content[start : start + _SLICE_BYTES]
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for piece in self:
+            yield piece
 
 
 class CellEvents:

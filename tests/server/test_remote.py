@@ -1,5 +1,6 @@
 """`RemoteSandbox` and `AsyncRemoteSandbox`, against a real service."""
 
+import asyncio
 import contextlib
 import dataclasses
 import inspect
@@ -17,6 +18,7 @@ import pytest
 from safefetch.sandbox import AsyncSandbox, Quotas, Sandbox, SandboxError
 from safefetch.sandbox.remote import RemoteSandbox
 from safefetch.sandbox.remote_async import AsyncRemoteSandbox
+from safefetch.sandbox.remote_calls import Calls
 from safefetch.sandbox.remote_protocol import SandboxExpired
 from tests.sandbox.cell_table import CellTable
 from tests.server.support import ENDLESS, TOKEN, Background
@@ -237,3 +239,41 @@ def test_the_async_twin(service, backend):
             await service.async_sandbox(id=box.id).__aenter__()
 
     anyio.run(main, backend=backend)
+
+
+def test_a_task_that_is_cancelled_at_any_step_leaves_no_sandbox(service):
+    async def use():
+        async with service.async_sandbox():
+            pass
+
+    async def cancel_at(request, event):
+        """httpcore reports each step of a request to its `trace` extension."""
+        send = httpx.AsyncClient.send
+
+        async def traced(self, each, **options):
+            async def trace(name, _):
+                if (each.method, name) == (request, event):
+                    task.cancel()
+                    await asyncio.sleep(0)
+
+            each.extensions["trace"] = trace
+            return await send(self, each, **options)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(httpx.AsyncClient, "send", traced)
+            await asyncio.wait([task := asyncio.create_task(use())])
+        assert task.cancelled()
+
+    before = service.metric("sandboxes")
+    for request in ("POST", "DELETE"):
+        for event in ("send_request_headers.started", "receive_response_headers.complete"):
+            asyncio.run(cancel_at(request, f"http11.{event}"))
+            service.wait_for("sandboxes", before)
+
+
+def test_a_large_file_is_sent_in_pieces_so_that_its_time_grows_with_its_size():
+    calls = Calls("http://127.0.0.1", TOKEN, None, "0-" + "a" * 40)
+    request = calls.write_file("large", data := os.urandom(3_000_000))
+    assert request.headers["content-length"] == "3000000"
+    assert b"".join(request.stream) == data
+    assert max(map(len, request.stream)) < 1_000_000
