@@ -94,8 +94,8 @@ class Failure(Exception):
         """One answer for every id that names no sandbox, so that it tells a guesser nothing."""
         return cls(
             Code.EXPIRED,
-            "there is no such sandbox: it was closed, was idle for too long, or the service was "
-            "restarted. Its state and files are gone: start a new one",
+            "there is no such sandbox: it was closed or killed, was idle for too long, or the "
+            "service was restarted. Its state and files are gone: start a new one",
         )
 
     @property

@@ -2,6 +2,6 @@
 
 - `daemon`: the listener, the signals and the drain.
 - `app`: the token check, and the choice of handler. `replicas` takes what another replica holds.
-- `api`, the JSON API; or `mcp`, whose tools are in `fetch_tool` and `python_tool`.
+- `api`, the JSON API; or `mcp_http` and then `mcp`, whose tools are `fetch_tool` and `python_tool`.
 - `pool`: the started sandboxes. Each is lent to one user as a `lease`.
 """

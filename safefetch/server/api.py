@@ -12,12 +12,9 @@ from typing import Any
 
 from safefetch.sandbox import Output, messages
 from safefetch.sandbox.remote_protocol import CELL_HEADER, EVENT_LINES, SANDBOXES, Code, Failure
-from safefetch.server.call import Call, json_line
+from safefetch.server.call import HEARTBEAT_SECONDS, Call, json_line
 from safefetch.server.lease import Lease
 from safefetch.server.pool import Pool
-
-# Load balancers close a connection that has been silent for a minute or so.
-HEARTBEAT_SECONDS = 15.0
 
 
 class Api:

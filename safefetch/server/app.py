@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import hmac
 
-from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
-from starlette.datastructures import MutableHeaders
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from safefetch.sandbox.remote_protocol import SANDBOXES, Code, Failure
 from safefetch.server.api import Api, no_such_request
 from safefetch.server.call import Call
-from safefetch.server.ids import Ids
 from safefetch.server.log import AuditLog
+from safefetch.server.mcp_http import SESSION_HEADER, McpEndpoint
 from safefetch.server.pool import Pool
 from safefetch.server.replicas import Replicas
 
-_SESSION_HEADER = "mcp-session-id"
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 # Closing the connection lets a load balancer give the client's next try to another replica.
 _TRY_ELSEWHERE = {"retry_after": "1", "connection": "close"}
@@ -32,24 +30,18 @@ class App:
     """Only /healthz and /metrics are open to a caller without the token, and hold only counts."""
 
     def __init__(
-        self,
-        token: str,
-        ids: Ids,
-        pool: Pool,
-        replicas: Replicas,
-        mcp: StreamableHTTPSessionManager,
-        log: AuditLog,
+        self, token: str, pool: Pool, replicas: Replicas, mcp: McpEndpoint, log: AuditLog
     ) -> None:
         self.requests_in_progress = 0
         self._token = token.encode()
-        self._ids, self._pool, self._replicas, self._mcp, self._log = ids, pool, replicas, mcp, log
+        self._pool, self._replicas, self._mcp, self._log = pool, replicas, mcp, log
         self._api = Api(pool)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = Call(scope, receive, send)
-        with call.until_client_leaves():
+        with contextlib.closing(call), call.until_client_leaves():
             try:
-                await self._answer(call, send)
+                await self._answer(call)
             except (Failure, OSError, ValueError) as error:
                 failure = Failure.of(error)
                 self._pool.metrics.add("failures_total", code=failure.code)
@@ -57,7 +49,7 @@ class App:
                     headers = _FAILURE_HEADERS.get(failure.code, {})
                     await call.answer_json(failure.to_dict(), failure.status, **headers)
 
-    async def _answer(self, call: Call, send: Send) -> None:
+    async def _answer(self, call: Call) -> None:
         method, path = call.request.method, call.request.scope["path"].rstrip("/")
         if method in ("GET", "HEAD") and path == "/healthz":
             text, status = (b"draining\n", 503) if self._pool.draining else (b"ok\n", 200)
@@ -68,7 +60,7 @@ class App:
         self.requests_in_progress += 1
         try:
             if path == "/mcp":
-                return await self._answer_mcp(call, send)
+                return await self._answer_mcp(call)
             if (method, path) == ("POST", SANDBOXES):
                 return await self._api.open(call)
             if not path.startswith(f"{SANDBOXES}/"):
@@ -91,13 +83,12 @@ class App:
         self._pool.metrics.add("forwarded_total")
         await self._replicas.forward(call, holder)
 
-    async def _answer_mcp(self, call: Call, send: Send) -> None:
+    async def _answer_mcp(self, call: Call) -> None:
         """Protocol versions before 2026 have sessions, whose ids are routed as sandboxes' are."""
-        scope = call.request.scope
-        if scope["method"] == "GET":
+        if call.request.method == "GET":
             # The server sends nothing unasked, and an open stream would hold up a drain.
             return await call.answer(b"", _TEXT, 405, allow="POST, DELETE")
-        session = call.request.headers.get(_SESSION_HEADER, "")
+        session = call.request.headers.get(SESSION_HEADER, "")
         if holder := self._replicas.holder_of(session):
             try:
                 return await self._forward(call, holder)
@@ -106,18 +97,7 @@ class App:
                     raise
                 # Told by a 404 that its session has ended, a client starts another.
                 raise Failure(Code.EXPIRED, "this MCP session has ended: start another") from None
-        if parsed := self._ids.parse(session):
-            MutableHeaders(scope=scope)[_SESSION_HEADER] = parsed.secret
-
-        async def send_labelled(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                call.has_answered = True
-                headers = MutableHeaders(scope=message)
-                if secret := headers.get(_SESSION_HEADER):
-                    headers[_SESSION_HEADER] = self._ids.label(secret)
-            await send(message)
-
-        return await self._mcp.handle_request(scope, call.request.receive, send_labelled)
+        return await self._mcp.answer(call)
 
     def _metrics(self) -> str:
         return self._pool.metrics.render(

@@ -18,6 +18,8 @@ from safefetch.sandbox.remote_protocol import Code, Failure
 
 # Room for the longest cell, after JSON has escaped its quotes and line ends.
 MAX_JSON_BYTES = 24_000_000
+# Load balancers close a connection that has been silent for a minute or so.
+HEARTBEAT_SECONDS = 15.0
 _BODY_PAUSE_SECONDS = 60
 _SLICE_BYTES = 1 << 18
 
@@ -29,18 +31,22 @@ class Call:
         self.request = Request(scope, receive)
         self.has_answered = False
         self._send = send
-        self._cancel_scope = anyio.CancelScope()
+        self._has_left = False
+        self._cancel_scopes: list[anyio.CancelScope] = []
         self._watcher: asyncio.Task[None] | None = None
+
+    def close(self) -> None:
+        if self._watcher is not None:
+            self._watcher.cancel()
 
     @contextlib.contextmanager
     def until_client_leaves(self) -> Iterator[None]:
-        """Cancel the block if the client hangs up. That is seen once the body has been read."""
-        with self._cancel_scope, contextlib.suppress(ClientDisconnect):
-            try:
-                yield
-            finally:
-                if self._watcher is not None:
-                    self._watcher.cancel()
+        """Cancel the block, in any task, if the client hangs up after sending the body."""
+        with anyio.CancelScope() as scope, contextlib.suppress(ClientDisconnect):
+            self._cancel_scopes.append(scope)
+            if self._has_left:
+                scope.cancel()
+            yield
 
     @property
     def query(self) -> dict[str, str]:
@@ -119,7 +125,9 @@ class Call:
     async def _watch(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
             pass
-        self._cancel_scope.cancel()
+        self._has_left = True
+        for scope in self._cancel_scopes:
+            scope.cancel()
 
 
 def json_line(fields: object) -> bytes:

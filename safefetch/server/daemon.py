@@ -16,8 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import uvicorn
-from mcp.server.streamable_http_manager import DEFAULT_SESSION_IDLE_TIMEOUT
-from mcp.server.transport_security import TransportSecuritySettings
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from safefetch.reader.document import PAGE_CHARS
@@ -26,6 +24,7 @@ from safefetch.server.call import MAX_JSON_BYTES
 from safefetch.server.ids import Ids
 from safefetch.server.log import AuditLog, say
 from safefetch.server.mcp import build_server
+from safefetch.server.mcp_http import McpEndpoint
 from safefetch.server.pool import Pool, PoolSettings
 from safefetch.server.python_tool import add_tool_for_many_users
 from safefetch.server.replicas import Replicas
@@ -99,15 +98,10 @@ async def _assemble(
 
     mcp = build_server(settings.page_chars, **{**settings.reader, "on_decision": log.add_fetch})
     add_tool_for_many_users(mcp, pool, replicas, settings.page_chars)
-    mcp.streamable_http_app(  # called for the session manager that it makes
-        max_request_body_size=MAX_JSON_BYTES,
-        session_idle_timeout=max(DEFAULT_SESSION_IDLE_TIMEOUT, settings.pool.idle_seconds),
-        # A page that rebinds its name to us lacks the token, and our names are not known here.
-        transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
-    )
+    endpoint = McpEndpoint(mcp, ids, settings.pool.idle_seconds)
     await stack.enter_async_context(pool.running())
-    await stack.enter_async_context(mcp.session_manager.run())
-    return App(settings.token, ids, pool, replicas, mcp.session_manager, log), pool
+    await stack.enter_async_context(endpoint.running())
+    return App(settings.token, pool, replicas, endpoint, log), pool
 
 
 def _check_certificate(settings: ServiceSettings) -> None:

@@ -30,12 +30,18 @@ class Lease:
     """`run` and `call` may be used only inside `turn`."""
 
     def __init__(
-        self, id: str, box: Sandbox, quotas: Quotas, threads: Executor, metrics: Metrics
+        self,
+        id: str,
+        box: Sandbox,
+        quotas: Quotas,
+        threads: Executor,
+        metrics: Metrics,
+        end: Callable[[Lease, str], object],
     ) -> None:
         self.id, self.box, self.quotas = id, box, quotas
         self.ended = False
         self.cells = 0
-        self._threads, self._metrics = threads, metrics
+        self._threads, self._metrics, self._end = threads, metrics, end
         self._lock = asyncio.Lock()
         self._calls = 0
         self._last_used = time.monotonic()
@@ -79,6 +85,9 @@ class Lease:
         self, code: str, on_output: Callable[[Output], object] | None = None
     ) -> asyncio.Future[Result]:
         """Start cell number `cells + 1`. `on_output` is called on another thread."""
+        if not self.box.alive:  # or a caller who waits for `SandboxExpired` would retry for ever
+            self._end(self, "killed")
+            raise Failure.expired()
         self.cells += 1
         kill = self._kill = threading.Event()
         self._cell = self._begin(lambda: self._run_blocking(code, on_output, kill))

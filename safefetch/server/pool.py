@@ -139,7 +139,7 @@ class Pool:
         except BaseException:
             self.in_use -= 1
             raise
-        lease = Lease(self._ids.new(), box, quotas, self._threads, self.metrics)
+        lease = Lease(self._ids.new(), box, quotas, self._threads, self.metrics, self.end)
         self._leases[lease.id] = lease
         self.metrics.add("sandboxes_opened_total", start=start)
         return lease

@@ -11,11 +11,11 @@ import httpx
 import pytest
 
 from safefetch.sandbox.remote_protocol import Code, Failure
-from safefetch.server import api, call, daemon, lease
+from safefetch.server import api, call, daemon, lease, mcp_http
 from safefetch.server.ids import Ids
 from safefetch.server.pool import PoolSettings
 from tests.sandbox.support import eventually
-from tests.server.support import AUTHORIZATION, ENDLESS, TOKEN, Background
+from tests.server.support import AUTHORIZATION, ENDLESS, TOKEN, Background, Conversation, mcp_client
 
 
 def failure(response):
@@ -181,7 +181,9 @@ def test_silent_clients_are_dropped_and_silent_cells_are_not(can_sandbox, monkey
     monkeypatch.setattr(daemon, "_raise_descriptor_limit", lambda: None)
     monkeypatch.setattr(call, "_BODY_PAUSE_SECONDS", 1)
     monkeypatch.setattr(api, "HEARTBEAT_SECONDS", 0.1)
-    settings = daemon.ServiceSettings(token=TOKEN, pool=PoolSettings(idle_seconds=60, warm=0))
+    monkeypatch.setattr(mcp_http, "HEARTBEAT_SECONDS", 1)
+    pool = PoolSettings(idle_seconds=60, warm=0, max_sandboxes=3)
+    settings = daemon.ServiceSettings(token=TOKEN, pool=pool)
 
     async def answer_to(address, *parts):
         reader, writer = await asyncio.open_connection(*address)
@@ -200,6 +202,17 @@ def test_silent_clients_are_dropped_and_silent_cells_are_not(can_sandbox, monkey
             fields = {"code": "import time; time.sleep(1.5)", "stream_output": True}
             return (await http.post(f"{path}/cells", json=fields)).text
 
+    async def silent_tool(address, mode):
+        lengths = []
+
+        async def note(response):
+            lengths.append(response.headers.get("content-length"))
+
+        url = "http://{}:{}".format(*address)
+        async with mcp_client(url, mode, event_hooks={"response": [note]}) as client:
+            assert "42" in await Conversation(client).run("import time; time.sleep(1.5); 6 * 7")
+        assert None in lengths  # the answer began before its length was known
+
     async def main(listener):
         serving = asyncio.create_task(daemon.serve(listener, settings))
         address = listener.getsockname()
@@ -210,6 +223,8 @@ def test_silent_clients_are_dropped_and_silent_cells_are_not(can_sandbox, monkey
                 answer_to(address, "GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n", "GET /"),
                 answer_to(address, f"{head}Content-Length: 2\r\n\r\n{{"),
                 silent_cell(address),
+                silent_tool(address, "auto"),
+                silent_tool(address, "legacy"),
             )
         finally:
             signal.raise_signal(signal.SIGTERM)
@@ -217,7 +232,7 @@ def test_silent_clients_are_dropped_and_silent_cells_are_not(can_sandbox, monkey
             await serving
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        nothing, one_answer, timed_out, cell = asyncio.run(main(listener))
+        nothing, one_answer, timed_out, cell, *_ = asyncio.run(main(listener))
     assert (nothing, one_answer.count(b"HTTP/1.1 "), timed_out[:12]) == (b"", 1, b"HTTP/1.1 408")
     assert cell.startswith("\n")
     assert json.loads(cell)["result"]["ok"]

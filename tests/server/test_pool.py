@@ -101,3 +101,16 @@ async def test_a_stuck_reader_of_the_log_stalls_nothing(monkeypatch):
     os.close(reader)
     audit.close()
     os.close(writer)
+
+
+async def test_a_sandbox_that_was_killed_counts_as_expired_and_frees_its_place(can_sandbox):
+    async with running() as sandboxes:
+        lease = await sandboxes.open()
+        async with lease.turn():
+            await lease.run("1")
+            lease.box._jail.cgroup.kill()
+            assert (await lease.run("1")).state_lost
+            with pytest.raises(Failure) as caught:
+                await lease.run("1")
+        assert caught.value.code is Code.EXPIRED
+        await until(lambda: sandboxes.in_use == 0)

@@ -1,6 +1,9 @@
 """`run_python`, with the MCP SDK's own client, in both eras of the protocol."""
 
+import functools
+
 import anyio
+import httpx
 import pytest
 from mcp import Client
 
@@ -8,7 +11,14 @@ from safefetch.server.ids import Ids
 from safefetch.server.mcp import build_server
 from safefetch.server.pool import Pool, PoolSettings
 from safefetch.server.python_tool import add_tool_for_one_user
-from tests.server.support import ENDLESS, TOKEN, Conversation, mcp_client, stdio_client
+from tests.server.support import (
+    AUTHORIZATION,
+    ENDLESS,
+    TOKEN,
+    Conversation,
+    mcp_client,
+    stdio_client,
+)
 
 pytestmark = pytest.mark.anyio
 both_eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
@@ -37,7 +47,7 @@ async def test_users_who_share_a_client_do_not_share_a_sandbox(service, mode):
         for user in (alice, bob):
             assert "now closed" in await Conversation(client, user.id).run("", close=True)
         gone = Conversation(client, alice.id)
-        assert "start a new one" in await gone.run("mine")
+        assert "leave sandbox_id out" in await gone.run("mine")
         assert gone.result.is_error
 
 
@@ -52,6 +62,43 @@ async def test_the_application_can_choose_the_sandbox(service, box):
     assert box.run("1").ok
     assert "[0, 1, 2]" in text
     assert box.id not in text
+    async with mcp_client(service.url, headers={"Safefetch-Sandbox": other.id}) as client:
+        assert "do not retry" in await Conversation(client).run("1")
+
+
+@both_eras
+async def test_an_image_of_several_megabytes_reaches_the_sdks_own_client(service, mode):
+    pytest.importorskip("PIL")
+    code = "import os, PIL.Image\nPIL.Image.frombytes('RGB', (1000, 1000), os.urandom(3_000_000))"
+    async with mcp_client(service.url, mode) as client:
+        await (chat := Conversation(client)).run(code, close=True)
+    assert len(chat.result.content[1].data) > 4_000_000
+
+
+async def test_a_client_that_vanishes_from_its_session_leaves_no_cell_or_sandbox(service):
+    def message(method, **params):
+        return {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+
+    before = service.metric("sandboxes")
+    hello = message(
+        "initialize",
+        protocolVersion="2025-06-18",
+        capabilities={},
+        clientInfo={"name": "test", "version": "1"},
+    )
+    session = {"mcp-session-id": service.http.post("/mcp", json=hello).headers["mcp-session-id"]}
+    ready = {"jsonrpc": "2.0", "method": "notifications/initialized"}
+    assert service.http.post("/mcp", json=ready, headers=session).status_code == 202
+    call = message("tools/call", name="run_python", arguments={"code": ENDLESS})
+    async with (
+        httpx.AsyncClient(headers=AUTHORIZATION | session, timeout=60, trust_env=False) as http,
+        anyio.create_task_group() as tasks,
+    ):
+        tasks.start_soon(functools.partial(http.post, f"{service.url}/mcp", json=call))
+        await anyio.to_thread.run_sync(service.wait_for, "cells_running", 1)
+        tasks.cancel_scope.cancel()
+    await anyio.to_thread.run_sync(service.wait_for, "sandboxes", before)
+    assert service.http.post("/mcp", json=message("ping"), headers=session).json()["result"] == {}
 
 
 @both_eras
