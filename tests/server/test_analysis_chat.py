@@ -26,6 +26,8 @@ from tests.server.support import (
 )
 from tests.test_docs import ROOT, blocks
 
+PAGES = ["service", "remote-sandbox", "mcp"]
+
 
 @pytest.fixture(scope="module")
 def analyst(can_sandbox, tmp_path_factory):
@@ -78,7 +80,7 @@ async def test_a_chat_through_mcp_over_stdio(analyst):
         await chat_through(client, lambda: threading.Event().wait(0.5))
 
 
-@pytest.mark.parametrize("code", blocks("py"))
+@pytest.mark.parametrize("code", blocks("py", [ROOT / f"docs/{name}.md" for name in PAGES]))
 def test_the_manuals_examples(analyst, code, tmp_path, monkeypatch):
     """They are fenced as `py`, since the other examples' test starts no service."""
     monkeypatch.chdir(tmp_path)
