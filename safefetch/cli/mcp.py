@@ -6,12 +6,13 @@ import argparse
 import asyncio
 import dataclasses
 import logging
+import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safefetch.cli.exits import Exit
 from safefetch.cli.read import add_reader_options, reader_settings_from
-from safefetch.cli.run import add_cgroup_option, add_quota_options, quotas_from
+from safefetch.cli.run import add_cgroup_option, add_quota_options, parse_variable, quotas_from
 from safefetch.errors import needs_extra
 from safefetch.fetch.fetcher import Fetcher
 from safefetch.rules.policy import Policy
@@ -49,7 +50,7 @@ def add_tool_options(parser: argparse.ArgumentParser) -> None:
             "let code reach only these hosts (default: those of --allow-host, or none)",
         ),
         ("--preload", "preload", str, "MODULE", "import this before a sandbox is needed"),
-        ("--env", "env", _variable, "NAME=VALUE", "set an environment variable"),
+        ("--env", "env", parse_variable, "NAME=VALUE", "set an environment variable"),
         ("--read-only", "read_only", Path, "PATH", "let code read this path"),
     ):
         group.add_argument(
@@ -93,18 +94,15 @@ def run(args: argparse.Namespace) -> int:
     logging.basicConfig(format="%(message)s")  # refusals go to standard error
     page_chars, settings = fetch_settings_from(args)
     server = build_server(page_chars, **settings)
-    if args.python is not None:
+    has_flags = any(getattr(args, name) for name in _PYTHON_FLAGS) or quotas_from(args) != Quotas()
+    if args.python is None and has_flags:
+        raise ValueError("the flags for sandboxes and their quotas need --python")
+    # The SDK reads standard input on a thread that it cannot cancel, so a KeyboardInterrupt would
+    # wait for the next line. A sandbox's watchdog cleans up however we end.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if args.python is None:
+        server.run("stdio")
+    else:
         pool = pool_settings_from(args, settings["policy"])
         asyncio.run(serve_stdio_with_python(server, pool, page_chars))
-    elif any(getattr(args, name) for name in _PYTHON_FLAGS) or quotas_from(args) != Quotas():
-        raise ValueError("the flags for sandboxes and their quotas need --python")
-    else:
-        server.run("stdio")
     return Exit.OK
-
-
-def _variable(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError("write a variable as NAME=VALUE")
-    return name, value

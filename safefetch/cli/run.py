@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         add(*flags, action="append", default=[], type=Path, metavar=metavar, help=summary)
     variable: dict[str, Any] = {"metavar": "NAME=VALUE", "help": "set an environment variable"}
-    add("-e", "--env", action="append", default=[], type=_variable, **variable)
+    add("-e", "--env", action="append", default=[], type=parse_variable, **variable)
     add("--python", metavar="PATH", help="the interpreter or virtual environment to run it with")
     add_cgroup_option(parser)
     add_policy_options(parser)
@@ -91,7 +91,7 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _variable(text: str) -> tuple[str, str]:
+def parse_variable(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError("write a variable as NAME=VALUE")
