@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from safefetch.sandbox.remote_protocol import SANDBOXES, Code, Failure
 from safefetch.server.api import Api, no_such_request
 from safefetch.server.call import Call
+from safefetch.server.listener import Listener
 from safefetch.server.log import AuditLog
 from safefetch.server.mcp_http import SESSION_HEADER, McpEndpoint
 from safefetch.server.pool import Pool
@@ -30,10 +31,16 @@ class App:
     """Only /healthz and /metrics are open to a caller without the token, and hold only counts."""
 
     def __init__(
-        self, token: str, pool: Pool, replicas: Replicas, mcp: McpEndpoint, log: AuditLog
+        self,
+        token: str,
+        listener: Listener,
+        pool: Pool,
+        replicas: Replicas,
+        mcp: McpEndpoint,
+        log: AuditLog,
     ) -> None:
         self.requests_in_progress = 0
-        self._token = token.encode()
+        self._token, self._listener = token.encode(), listener
         self._pool, self._replicas, self._mcp, self._log = pool, replicas, mcp, log
         self._api = Api(pool)
 
@@ -78,6 +85,7 @@ class App:
         if scheme.lower() != "bearer" or not is_right:
             why = "the token is wrong or missing: send the header 'Authorization: Bearer TOKEN'"
             raise Failure(Code.UNAUTHORIZED, why)
+        self._listener.forget((call.request.scope["client"], call.request.scope["server"]))
 
     async def _forward(self, call: Call, holder: str) -> None:
         self._pool.metrics.add("forwarded_total")

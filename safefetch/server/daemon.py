@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-import resource
 import signal
 import socket
 import ssl
@@ -22,6 +21,7 @@ from safefetch.reader.document import PAGE_CHARS
 from safefetch.server.app import App
 from safefetch.server.call import MAX_JSON_BYTES
 from safefetch.server.ids import Ids
+from safefetch.server.listener import Listener, share_descriptors
 from safefetch.server.log import AuditLog, say
 from safefetch.server.mcp import build_server
 from safefetch.server.mcp_http import McpEndpoint
@@ -52,16 +52,16 @@ class ServiceSettings:
     tls_key: Path | None = None
 
 
-async def serve(listener: socket.socket, settings: ServiceSettings) -> None:
+async def serve(listening: socket.socket, settings: ServiceSettings) -> None:
     """Serve until SIGTERM or SIGINT, then drain. A second signal cuts the drain short."""
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     _check_certificate(settings)
-    _raise_descriptor_limit()
-    _notice_vanished_clients(listener)
+    fitted, max_strangers = share_descriptors(settings.pool)
     async with contextlib.AsyncExitStack() as stack:
-        app, pool = await _assemble(stack, settings)
+        listener = stack.enter_context(Listener(listening, max_strangers))
+        app, pool = await _assemble(stack, listener, dataclasses.replace(settings, pool=fitted))
         server = _HttpServer(_http_config(app, settings))
         serving = asyncio.create_task(server.serve([listener]))
         host, port = listener.getsockname()[:2]
@@ -86,7 +86,7 @@ async def serve(listener: socket.socket, settings: ServiceSettings) -> None:
 
 
 async def _assemble(
-    stack: contextlib.AsyncExitStack, settings: ServiceSettings
+    stack: contextlib.AsyncExitStack, listener: Listener, settings: ServiceSettings
 ) -> tuple[App, Pool]:
     log = stack.enter_context(contextlib.closing(AuditLog(sys.stdout.fileno())))
     ids = Ids(settings.token, settings.replica)
@@ -101,7 +101,7 @@ async def _assemble(
     endpoint = McpEndpoint(mcp, ids, settings.pool.idle_seconds)
     await stack.enter_async_context(pool.running())
     await stack.enter_async_context(endpoint.running())
-    return App(settings.token, pool, replicas, endpoint, log), pool
+    return App(settings.token, listener, pool, replicas, endpoint, log), pool
 
 
 def _check_certificate(settings: ServiceSettings) -> None:
@@ -139,7 +139,7 @@ class _HttpServer(uvicorn.Server):
 
 
 class _Connection(H11Protocol):
-    """uvicorn waits for ever for a request's head, so anyone could use up our descriptors."""
+    """uvicorn waits for ever for a request's head, so a silent connection would never end."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -157,21 +157,3 @@ class _Connection(H11Protocol):
     def _close_unless_busy(self) -> None:
         if self.cycle is None or self.cycle.response_complete:
             self.transport.close()
-
-
-def _raise_descriptor_limit() -> None:
-    """Each sandbox holds about 20 descriptors, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def _notice_vanished_clients(listener: socket.socket) -> None:
-    """Have the kernel drop a peer that is silent for two minutes. Connections inherit this."""
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in (
-        (socket.TCP_KEEPIDLE, 60),
-        (socket.TCP_KEEPINTVL, 15),
-        (socket.TCP_USER_TIMEOUT, 120_000),
-        (socket.TCP_NODELAY, 1),  # asyncio sets it only on sockets that it made itself
-    ):
-        listener.setsockopt(socket.IPPROTO_TCP, option, value)

@@ -105,6 +105,9 @@ class Pool:
         lease.touch()
         return lease
 
+    def holds(self, id: str) -> bool:
+        return id in self._leases
+
     def end(self, lease: Lease, cause: str) -> asyncio.Future[None]:
         """Destroy its sandbox, killing a running cell. Nobody need wait for that."""
         is_first, lease.ended = not lease.ended, True

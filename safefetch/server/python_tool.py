@@ -98,6 +98,9 @@ def add_tool_for_many_users(server: MCPServer, pool: Pool, replicas: Replicas, c
         if close:
             await end(id)
             return _tool_result(result, chars, ["The sandbox is now closed."])
+        if pool.draining and not (pool.holds(id) or replicas.holder_of(id)):
+            note = "The service is stopping, so the sandbox is now closed, and its files are gone."
+            return _tool_result(result, chars, [note])
         note = f'To keep these variables and files, pass sandbox_id="{id}" in the next call.'
         answer = _tool_result(result, chars, [note])
         answer.meta = {SANDBOX_META: id}

@@ -34,12 +34,14 @@ ENDLESS = "import time\nprint('begun')\nwhile True: time.sleep(0.01)"
 class Service:
     """Starts at once. `wait_until_listening` is apart, so that several can start together."""
 
-    def __init__(self, folder, *flags, listen="127.0.0.1:0"):
+    def __init__(self, folder, *flags, listen="127.0.0.1:0", open_files=None):
         folder.mkdir(exist_ok=True)
         self.token_file = folder / "token"
         self.token_file.write_text(f"\ufeff{TOKEN}\r\n")
         self._stdout, self._stderr = folder / "stdout", folder / "stderr"
         command = [sys.executable, "-m", "safefetch", "serve", "--listen", listen]
+        if open_files:
+            command = ["sh", "-c", f'ulimit -n {open_files}; exec "$@"', "sh", *command]
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
             self.process = subprocess.Popen(
                 [*command, "--token-file", self.token_file, *map(str, flags)],

@@ -178,7 +178,7 @@ def test_silent_clients_are_dropped_and_silent_cells_are_not(can_sandbox, monkey
     """In this process, where the waits can be shortened."""
     monkeypatch.setattr(daemon, "_FIRST_REQUEST_SECONDS", 1)
     monkeypatch.setattr(daemon, "_KEEP_ALIVE_SECONDS", 1)
-    monkeypatch.setattr(daemon, "_raise_descriptor_limit", lambda: None)
+    monkeypatch.setattr(daemon, "share_descriptors", lambda pool: (pool, 100))
     monkeypatch.setattr(call, "_BODY_PAUSE_SECONDS", 1)
     monkeypatch.setattr(api, "HEARTBEAT_SECONDS", 0.1)
     monkeypatch.setattr(mcp_http, "HEARTBEAT_SECONDS", 1)
@@ -214,8 +214,8 @@ def test_silent_clients_are_dropped_and_silent_cells_are_not(can_sandbox, monkey
         assert None in lengths  # the answer began before its length was known
 
     async def main(listener):
-        serving = asyncio.create_task(daemon.serve(listener, settings))
         address = listener.getsockname()
+        serving = asyncio.create_task(daemon.serve(listener, settings))
         head = f"POST /v1/sandboxes HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\n"
         try:
             return await asyncio.gather(

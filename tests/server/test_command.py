@@ -1,10 +1,13 @@
 """`safefetch serve`: starting, its limits, what sandboxes can reach of it, and stopping."""
 
+import contextlib
 import signal
+import socket
 import ssl
 import subprocess
 import sys
 
+import anyio
 import pytest
 
 from safefetch import Blocked, Policy, check_url
@@ -14,7 +17,7 @@ from safefetch.sandbox.remote_protocol import SandboxExpired, ServiceBusy
 from safefetch.server.secrecy import closed_to_service, read_token
 from tests.reader.support import typed
 from tests.sandbox.support import eventually, is_running
-from tests.server.support import TOKEN, Background, Conversation, cgroups_of, mcp_client
+from tests.server.support import ENDLESS, TOKEN, Background, Conversation, cgroups_of, mcp_client
 from tests.support.origin import authority
 
 GET = """
@@ -203,3 +206,46 @@ def test_it_serves_tls_and_a_killed_service_leaves_nothing(serve, tmp_path):
         with pytest.raises(SandboxError, match="no answer"):
             running.result()
     eventually(lambda: not any(map(is_running, processes)))
+
+
+def test_neither_strangers_nor_sandboxes_take_the_descriptors_that_a_cell_needs(serve):
+    service = serve("--warm=0", open_files=200)
+    assert "--max-sandboxes is lowered to 3" in service.stderr
+    with contextlib.ExitStack() as stack:
+        box, *_ = [stack.enter_context(service.sandbox()) for _ in range(3)]
+        with pytest.raises(ServiceBusy):
+            service.sandbox().__enter__()
+        running = Background(box)
+        strangers = [
+            stack.enter_context(socket.create_connection(service.address, timeout=60))
+            for _ in range(150)
+        ]
+        assert strangers[100].recv(1) == b""  # dropped, to make room for later ones
+        assert box.interrupt()
+        assert (running.result().interrupted, running.result().state_lost) == (True, False)
+    assert "Too many open files" not in service.stderr
+
+
+@pytest.mark.anyio
+async def test_a_model_is_not_told_to_go_on_in_a_sandbox_that_a_drain_has_ended(serve):
+    service = serve("--warm=0", "--drain-seconds=0")
+
+    def stop_once_running():
+        service.wait_for("cells_running", 1)
+        service.process.terminate()
+
+    async with mcp_client(service.url) as client, anyio.create_task_group() as tasks:
+        tasks.start_soon(anyio.to_thread.run_sync, stop_once_running)
+        text = await (chat := Conversation(client)).run(ENDLESS)
+    assert text.endswith("its files are gone.")
+    assert chat.id is None
+
+
+def test_ctrl_c_ends_the_stdio_server_though_its_input_stays_open():
+    command = [sys.executable, "-m", "safefetch", "mcp"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        server.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+        server.stdin.flush()
+        assert server.stdout.readline()
+        server.send_signal(signal.SIGINT)
+        assert server.wait(30) == -signal.SIGINT
