@@ -12,6 +12,7 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from functools import partial
 from traceback import clear_frames
 from typing import Any, TypeVar
 
@@ -139,12 +140,30 @@ def needs_extra(extra: str) -> Iterator[None]:
 def failure(
     kind: type[ErrorT], message: str, *, phase: Phase | None = None, permanent: bool = False
 ) -> ErrorT:
-    """One of httpx's own errors, made to pickle without the request that it later gains."""
-    error = kind(message)
-    state = {"phase": phase, "permanent": permanent}
-    # Set on the instance, since a subclass would not be the very type that httpx raises.
-    vars(error).update(state, __reduce_ex__=lambda _protocol: (kind, (message,), state))
+    """One of a library's own errors, made to pickle without the request that it later gains."""
+    error, state = kind(message), {"phase": phase, "permanent": permanent}
+    vars(error).update(state)
+    return pickled_as(error, kind, (message,), state)
+
+
+def restated(kind: type[ErrorT], error: BaseException) -> ErrorT:
+    """The same failure as another library's error."""
+    return failure(kind, str(error), phase=phase_of(error), permanent=not is_retryable(error))
+
+
+def pickled_as(error: ErrorT, *reduced: object) -> ErrorT:
+    """Set on the instance, since a subclass would not be the very type that httpx raises."""
+    # Not a lambda, as tblib, which Dask and Django use, pickles all of an error's attributes.
+    vars(error)["__reduce_ex__"] = partial(_reduce_ex, reduced)
     return error
+
+
+def _reduce_ex(reduced: object, protocol: int) -> object:
+    return reduced
+
+
+def is_descriptor_shortage(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
 @contextmanager
@@ -153,7 +172,7 @@ def naming_descriptor_shortage() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.EMFILE, errno.ENFILE):
+        if not is_descriptor_shortage(error):
             raise
         message = f"Could not start the request: {error.strerror}."
         raise failure(httpx.ConnectError, message, phase=Phase.CONNECT) from error
@@ -161,24 +180,32 @@ def naming_descriptor_shortage() -> Iterator[None]:
 
 def drop_locals(error: BaseException) -> None:
     """Empty the finished frames of an error and its causes, so that keeping it keeps no body."""
-    cause: BaseException | None = error
-    while cause is not None:
+    for cause in _with_causes(error):
         clear_frames(cause.__traceback__)
-        cause = cause.__cause__
+
+
+def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
 
 
 def phase_of(error: BaseException) -> Phase | None:
     """The step at which a request failed. None for a refusal, and for errors that are not ours.
 
     Args:
-        error: Any error from a fetch, a client or a transport. `DeadlineExceeded` has one too.
+        error: Any error from a fetch, a client or a transport, or an SDK's that one caused.
+            `DeadlineExceeded` has one too.
     """
-    phase: Phase | None = getattr(error, "phase", None)
-    return phase
+    phases = (getattr(cause, "phase", None) for cause in _with_causes(error))
+    return next((phase for phase in phases if isinstance(phase, Phase)), None)
 
 
 # By name, so that httpx2's twins of these classes count without importing httpx2.
 _PASSING_FAULTS = {"TimeoutException", "NetworkError", "RemoteProtocolError", "ProxyError"}
+_REQUESTS_FAULTS = {"ConnectionError", "Timeout", "ChunkedEncodingError", "RetryError"}
 _AIOHTTP_FAULTS = {"ClientConnectionError", "ClientPayloadError"}
 _AIOHTTP_LASTING_FAULTS = {"ClientSSLError", "ServerFingerprintMismatch"}
 PASSING_STATUSES = frozenset({408, 425, 429, 500, 502, 503, 504})
@@ -190,23 +217,22 @@ def is_retryable(error: BaseException) -> bool:
     True for timeouts, network faults and the statuses that mean "not now". False for refusals,
     bad certificates and undecodable bodies. An SDK's error is judged by the one that caused it.
     """
-    seen: set[int] = set()
-    cause: BaseException | None = error
-    while cause is not None and id(cause) not in seen:
-        seen.add(id(cause))
+    for cause in _with_causes(error):
         kinds = _class_names(cause, "httpx", "httpx2")
         if "HTTPStatusError" in kinds:
             return vars(cause)["response"].status_code in PASSING_STATUSES
         if kinds:
             return bool(kinds & _PASSING_FAULTS) and not getattr(cause, "permanent", False)
-        if "HTTPError" in _class_names(cause, "requests"):
+        kinds = _class_names(cause, "requests")
+        if "HTTPError" in kinds:
             return getattr(vars(cause)["response"], "status_code", None) in PASSING_STATUSES
+        if kinds & _REQUESTS_FAULTS:
+            return not getattr(cause, "permanent", "SSLError" in kinds)
         kinds = _class_names(cause, "aiohttp")
         if "ClientResponseError" in kinds:
             return vars(cause)["status"] in PASSING_STATUSES
         if kinds and not isinstance(cause.__cause__, httpx.RequestError):
             return bool(kinds & _AIOHTTP_FAULTS) and not kinds & _AIOHTTP_LASTING_FAULTS
-        cause = cause.__cause__
     return False
 
 

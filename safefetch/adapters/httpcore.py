@@ -13,7 +13,7 @@ import httpcore
 import httpx
 
 from safefetch.decisions import OnDecision, report_allow, report_refusal
-from safefetch.errors import Blocked, Reason, failure, phase_of
+from safefetch.errors import Blocked, Reason, restated
 from safefetch.net.backend import Backend, NetworkStream
 from safefetch.net.dial import Route
 from safefetch.net.runtimes import BLOCKING, Runtime, current_async_runtime, run_blocking
@@ -190,6 +190,4 @@ async def _as_httpcore(step: Awaitable[T], on_decision: OnDecision | None = None
         report_refusal(on_decision, refusal)
         raise
     except httpx.TransportError as error:
-        kind = getattr(httpcore, type(error).__name__)
-        permanent = getattr(error, "permanent", False)
-        raise failure(kind, str(error), phase=phase_of(error), permanent=permanent) from error
+        raise restated(getattr(httpcore, type(error).__name__), error) from error

@@ -42,8 +42,7 @@ def _translated(error: httpx.RequestError) -> Exception:
     if type(error) in _REFUSALS:
         return _REFUSALS[type(error)](*error.__reduce__()[1])
     kind: type[Exception] = getattr(httpx2, type(error).__name__, httpx2.TransportError)
-    permanent = getattr(error, "permanent", False)
-    return errors.failure(kind, str(error), phase=errors.phase_of(error), permanent=permanent)
+    return errors.restated(kind, error)
 
 
 class Headers(CheckedHeaders, httpx2.Headers):

@@ -62,12 +62,14 @@ def refusal(error: errors.Blocked, request: Any = None) -> Blocked:
 
 
 def before_the_body(error: httpx.RequestError, request: Any) -> Exception:
-    """What `HTTPAdapter.send` would raise. Raise it from `error`, which `is_retryable` reads."""
+    """What `HTTPAdapter.send` would raise."""
     if isinstance(error, errors.Blocked):
         return refusal(error, request)
     is_tls = isinstance(error, httpx.ConnectError) and phase_of(error) is Phase.TLS
     kind = theirs.SSLError if is_tls else _FAILURES.get(type(error), theirs.ConnectionError)
-    return kind(str(error), request=request)
+    translated = errors.restated(kind, error)
+    translated.request = request
+    return translated
 
 
 def in_the_body(error: httpx.RequestError) -> Exception:

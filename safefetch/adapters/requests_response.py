@@ -184,12 +184,13 @@ class Response(requests.Response):
 
 
 def _with_causes(pieces: Iterator[Any]) -> Iterator[Any]:
-    """requests wraps urllib3's error without making it the cause, which `is_retryable` reads."""
+    """requests wraps urllib3's error, and would lose what `is_retryable` and `phase_of` read."""
     try:
         yield from pieces
     except requests.RequestException as error:
-        if isinstance(error.__context__, urllib3.exceptions.HTTPError):
-            error.__cause__ = error.__context__
+        if isinstance(cause := error.__context__, urllib3.exceptions.HTTPError):
+            error.__cause__ = cause
+            vars(error).update(phase=errors.Phase.RECEIVE, permanent=not errors.is_retryable(cause))
         raise
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 
 from safefetch.client.trace import Trace
-from safefetch.errors import Phase, failure
+from safefetch.errors import Phase, drop_locals, failure
 from safefetch.http1.framing import BadMessage, TooMuchFraming
 from safefetch.http1.responses import ResponseHead, ResponseParser
 from safefetch.http1.writing import RequestWriter
@@ -94,6 +94,8 @@ class Connection:
         try:
             while True:
                 if not (data := await stream.read(_FIRST_READ_SIZE, self._read_timeout)):
+                    if head := parser.unfinished_response(method):
+                        return head
                     when = "in the middle of its headers" if self.has_replied else "without a reply"
                     raise self._closed_early(when)
                 self.has_replied = True
@@ -175,6 +177,7 @@ class Connection:
         return failure(httpx.RemoteProtocolError, message, phase=Phase.RECEIVE)
 
     def _bad_response(self, error: BadMessage) -> httpx.TransportError:
+        drop_locals(error)  # it stays as the context, and the parser's frames hold the body
         if isinstance(error, TooMuchFraming):
             return self.stream.budget.out_of_framing()
         message = f"Bad response from {self.stream.budget.url.shown}: {error}."

@@ -15,7 +15,13 @@ from safefetch.client.exchange import Exchange
 from safefetch.client.pool import Lease, Pool
 from safefetch.client.trace import Trace
 from safefetch.decisions import OnDecision, report_allow
-from safefetch.errors import Phase, naming_descriptor_shortage
+from safefetch.errors import (
+    Phase,
+    drop_locals,
+    is_descriptor_shortage,
+    naming_descriptor_shortage,
+    phase_of,
+)
 from safefetch.http1.decoding import decodable
 from safefetch.http1.framing import BadMessage
 from safefetch.http1.responses import ResponseHead
@@ -61,18 +67,19 @@ class Engine:
         runtime: Runtime,
         extensions: Mapping[str, Any] = _NONE,
         truncate: bool = False,
+        is_first_try: bool = True,
     ) -> Exchange:
         """Of httpx's `extensions`, `timeout` and `trace` count. The caller reports a refusal."""
         url, budget, pool = hop.request.url, hop.budget, self.pool
         if pool.is_closed:
             raise RuntimeError("Cannot send a request after close().")
-        self.route.check(url)
         timeouts = extensions.get("timeout", _NONE)
         trace = Trace(extensions["trace"], hop.request) if extensions.get("trace") else None
         # A client certificate is a credential too.
         context = without_certificate(self._context) if hop.has_left else self._context
         lease = Lease(pool, (self._identity, context, runtime, url.scheme, url.host, url.port))
         try:
+            self.route.check(url)
             until = budget.until(Phase.POOL, timeouts.get("pool"))
             try:
                 await pool.admit(lease, runtime, until)
@@ -84,8 +91,14 @@ class Engine:
                 await trace.start("http11.receive_response_body", request=trace.request)
         except BaseException as error:
             lease.release()
+            if phase_of(error) in (Phase.TLS, Phase.RECEIVE):  # others may hold a caller's frames
+                drop_locals(error)
             if trace:
                 await trace.fail(error)
+            if isinstance(error, httpx.ConnectError) and is_descriptor_shortage(error.__cause__):
+                pool.close_idle()  # they may be what holds the descriptors
+                if is_first_try and isinstance(hop.request.body, bytes):
+                    return await self.send(hop, runtime, extensions, truncate, is_first_try=False)
             raise
         exchange = Exchange(hop, head, lease, runtime, self.on_decision, truncate)
         exchange.trace = trace

@@ -11,6 +11,7 @@ from typing import Any
 import httpx
 
 from safefetch.client.exchange import Exchange
+from safefetch.errors import pickled_as
 from safefetch.fetch.charsets import WebCharsets
 from safefetch.http1.responses import ResponseHead
 from safefetch.net.runtimes import run_blocking
@@ -152,6 +153,7 @@ class Response(WebCharsets, httpx.Response):
         raise status_error(message + held_back_hint(self.status_code, self.stripped_headers), self)
 
     def __getstate__(self) -> dict[str, Any]:
+        vars(self).pop("_cookies", None)  # httpx's cache of them holds a lock
         state: dict[str, Any] = {"_request": self.request, "headers": self.headers.copy()}
         state |= {"_exchange": None, "_chain": None, "_truncated": self.truncated}
         return {**super().__getstate__(), **state, "_sent": self._sent._replace(body=b"")}
@@ -183,9 +185,7 @@ def streaming(response: Response) -> Iterator[None]:
 def status_error(message: str, response: httpx.Response) -> httpx.HTTPStatusError:
     error = httpx.HTTPStatusError(message, request=response.request, response=response)
     # httpx's own cannot be unpickled at all.
-    reduced = (_unpickle_status_error, (message, response.status_code))
-    vars(error)["__reduce_ex__"] = lambda _protocol: reduced
-    return error
+    return pickled_as(error, _unpickle_status_error, (message, response.status_code))
 
 
 def _unpickle_status_error(message: str, status: int) -> httpx.HTTPStatusError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Mapping
+from copy import copy
 from typing import Any
 
 import httpx
@@ -135,6 +136,9 @@ class Session:
         """Run an httpx auth flow. It may change the headers, and answer a challenge."""
         request = as_httpx_request(hop.request)
         url = request.url
+        # It remembers a challenge: it would answer one site's at the next, or fail on it for ever.
+        if is_digest := isinstance(auth, httpx.DigestAuth):
+            auth = copy(auth)
         flow: Any = (auth.async_auth_flow if runtime.is_async else auth.sync_auth_flow)(request)
         request = await anext(flow) if runtime.is_async else next(flow)
         while True:
@@ -150,6 +154,10 @@ class Session:
                 request = await flow.asend(challenge) if runtime.is_async else flow.send(challenge)
             except (StopIteration, StopAsyncIteration):
                 return exchange
+            except (ValueError, LookupError, NotImplementedError, httpx.ProtocolError):
+                if not is_digest:
+                    raise
+                return exchange  # a challenge that cannot be answered leaves the 401
             await exchange.aclose()
             hop = later_hop(hop, hop.request, send_credentials=plan.send_credentials)
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any, TypedDict, Unpack
 import httpx
 
 from safefetch.decisions import OnDecision, report_allow, report_refusal
-from safefetch.errors import Blocked, Reason, failure, phase_of
+from safefetch.errors import Blocked, Reason, restated
 from safefetch.fetch.check import Target, find_target
 from safefetch.net.dial import Route, dial
 from safefetch.net.runtimes import BLOCKING, Runtime, current_async_runtime, run_blocking
@@ -144,7 +144,6 @@ def _as_os_errors() -> Iterator[None]:
     try:
         yield
     except (httpx.ConnectError, httpx.ProxyError) as error:
-        permanent = getattr(error, "permanent", False)
-        failed = failure(ConnectionFailed, str(error), phase=phase_of(error), permanent=permanent)
+        failed = restated(ConnectionFailed, error)
         failed.errno = getattr(error.__cause__, "errno", None)
         raise failed from error.__cause__

@@ -30,45 +30,17 @@ class Inflater(Protocol):
         """The output in steps. A step may be empty, to let the caller look at the clock."""
 
 
-def _inflate(stream: Any, data: bytes) -> Iterator[bytes]:
-    while not stream.eof:
-        yield (output := stream.decompress(data, STEP))
-        if not (data := stream.unconsumed_tail) and len(output) < STEP:
-            return
-
-
-class _Deflate:
-    """With or without zlib's wrapper, since servers send both."""
-
-    error = zlib.error
-
-    def __init__(self) -> None:
-        self._stream: Any = None
-        self._start = b""
-
-    def is_whole(self, is_framed: bool) -> bool:
-        return self._stream is not None and bool(self._stream.eof)
-
-    def feed(self, data: bytes) -> Iterator[bytes]:
-        if self._stream is None:
-            data = self._start = self._start + data
-            if len(data) < 2:
-                return
-            is_wrapped = data[0] & 0x8F == 8 and int.from_bytes(data[:2]) % 31 == 0
-            self._stream = zlib.decompressobj(zlib.MAX_WBITS if is_wrapped else -zlib.MAX_WBITS)
-        yield from _inflate(self._stream, data)
-
-
 class _Gzip:
     """The wrapper (RFC 1952) is read here, as zlib cannot say if only the trailer is missing."""
 
     error = zlib.error
+    _checksum = staticmethod(zlib.crc32)
 
     def __init__(self) -> None:
         self._member: Any = None  # between members
         self._held = self._last_bytes = b""  # part of a header or trailer; the input's last four
         self._is_first, self._past_the_end = True, False
-        self._crc = self._size = 0
+        self._sum = self._size = 0
 
     def is_whole(self, is_framed: bool) -> bool:
         if self._member is None:
@@ -89,11 +61,16 @@ class _Gzip:
                 elif self._member.eof:
                     rest = self._read_trailer(rest)
                 else:
-                    for output in _inflate(self._member, rest):
-                        self._crc = zlib.crc32(output, self._crc)
-                        self._size += len(output)
-                        yield output
+                    yield from self._inflate(rest)
                     rest = self._member.unused_data
+
+    def _inflate(self, data: bytes) -> Iterator[bytes]:
+        while not self._member.eof:
+            output = self._member.decompress(data, STEP)
+            self._sum, self._size = self._checksum(output, self._sum), self._size + len(output)
+            yield output
+            if not (data := self._member.unconsumed_tail) and len(output) < STEP:
+                return
 
     def _read_header(self, data: bytes) -> bytes:
         # Servers pad streams and append comments to them; browsers ignore both.
@@ -114,17 +91,39 @@ class _Gzip:
         if end > len(data):
             self._held = data
         else:
-            self._member, self._crc, self._size = zlib.decompressobj(-zlib.MAX_WBITS), 0, 0
+            self._member, self._sum, self._size = zlib.decompressobj(-zlib.MAX_WBITS), 0, 0
         return data[end:]
 
+    def _trailer(self) -> bytes:
+        return struct.pack("<II", self._sum, self._size & 0xFFFF_FFFF)
+
     def _read_trailer(self, data: bytes) -> bytes:
-        if not struct.pack("<II", self._crc, self._size & 0xFFFF_FFFF).startswith(data[:8]):
+        size = len(trailer := self._trailer())
+        if not trailer.startswith(data[:size]):
             raise zlib.error("its checksum is wrong")
-        if len(data) < 8:
+        if len(data) < size:
             self._held = data
         else:
             self._member, self._is_first = None, False
-        return data[8:]
+        return data[size:]
+
+
+class _Deflate(_Gzip):
+    """One stream, with or without zlib's wrapper (RFC 1950), since servers send both."""
+
+    _checksum = staticmethod(zlib.adler32)
+
+    def _read_header(self, data: bytes) -> bytes:
+        self._past_the_end = not self._is_first
+        if self._past_the_end or len(data) < 2:
+            self._held = data if self._is_first else b""
+            return b""
+        self._is_wrapped = data[0] & 0x8F == 8 and int.from_bytes(data[:2]) % 31 == 0
+        self._member, self._sum = zlib.decompressobj(-zlib.MAX_WBITS), 1
+        return data[2:] if self._is_wrapped else data
+
+    def _trailer(self) -> bytes:
+        return self._sum.to_bytes(4) if self._is_wrapped else b""
 
 
 class _Brotli:

@@ -109,6 +109,21 @@ class ResponseParser(MessageParser):
         self.expect_body(head.length, head.is_chunked)
         return head
 
+    def unfinished_response(self, method: bytes) -> ResponseHead | None:
+        """The head, if the connection closed where its blank line should have been.
+
+        Hand-written servers do that, but so does a cut: unless the head says that there is no
+        body, reading the body fails.
+        """
+        if not self.buffer.endswith(b"\n"):
+            return None
+        self.buffer, self.was_mended = self.buffer + b"\r\n", True
+        if (head := self.next_response(method)) is None or head.status < 200:
+            return None
+        if head.length != 0 or method == b"HEAD" or head.status // 100 == 3:
+            self.expect_body(1, False)
+        return head
+
     def _find_end(self) -> int:
         """Where the head ends, or 0 if it has not yet."""
         data = self.buffer
@@ -158,11 +173,10 @@ class ResponseParser(MessageParser):
             if status == 204 and (head.length or head.is_chunked):
                 self.was_mended = True  # a body may follow all the same
             head.length, head.is_chunked = 0, False
-        if 300 <= status < 400 and head.lower_lines.count(b"\nlocation:") > 1:
-            location, *others = set(head.values(b"location"))
-            if others:
+        if 300 <= status < 400 and (len(given := head.values(b"location")) > 1 or b"" in given):
+            if len(locations := set(given) - {b""}) > 1:  # an empty one is no redirect
                 raise BadMessage("it redirects to several different locations")
-            head.replace(b"Location", location)
+            head.replace(b"Location", min(locations, default=None))
             self.was_mended = True
         options = fields.get(b"connection", b"")
         head.keeps_alive = (
@@ -177,7 +191,7 @@ class ResponseParser(MessageParser):
         if value == b"chunked" and b"content-length" not in fields and head.version >= b"HTTP/1.1":
             return True
         self.was_mended = True
-        codings = {coding.strip() for coding in value.split(b",")}
+        codings = {coding.partition(b";")[0].strip() for coding in value.split(b",")}
         if codings & _COMPRESSIONS:
             raise BadMessage("its Transfer-Encoding is a compression, which nothing asked for")
         is_chunked = b"chunked" in codings
@@ -186,12 +200,14 @@ class ResponseParser(MessageParser):
             head.replace(b"Content-Length", None)
         return is_chunked
 
-    def _read_length(self, head: ResponseHead, value: bytes) -> int:
-        if b"," not in value:
+    def _read_length(self, head: ResponseHead, value: bytes) -> int | None:
+        """One that is no number is dropped, and the body then ends with the connection."""
+        if value.rstrip().isdigit():
             return read_length(value.rstrip())
-        length, *others = {read_length(each.strip()) for each in value.split(b",")}
+        values = (each.strip() for each in value.split(b","))
+        length, *others = {read_length(each) if each.isdigit() else None for each in values}
         if others:
             raise BadMessage("it has several different values of Content-Length")
-        head.replace(b"Content-Length", b"%d" % length)
+        head.replace(b"Content-Length", None if length is None else b"%d" % length)
         self.was_mended = True
         return length

@@ -121,6 +121,9 @@ class NetworkStream:
 
     def close(self) -> None:
         self.stream.close()
+        # A response or error that is kept refers to this, and TLS has buffers of up to 300 kB.
+        while isinstance(self.stream, TlsStream):
+            self.stream = self.stream.inner
 
     def get_extra_info(self, info: str) -> Any:
         match info:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import mmap
 import os
 import socket
 import threading
@@ -23,7 +24,9 @@ class _Scratch(threading.local):
     """Where each thread's reads land. Fresh buffers would double the cost of a large download."""
 
     def __init__(self) -> None:
-        self.buffer = memoryview(bytearray(BULK_READ_SIZE + _DECRYPTION_SLACK))
+        # Under gevent each greenlet has one, and a mapping costs only the pages that are used.
+        size = BULK_READ_SIZE + _DECRYPTION_SLACK
+        self.buffer = memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
 
 
 scratch = _Scratch()

@@ -26,7 +26,7 @@ class TlsStream(Stream):
     """One task or thread may read while another writes, as under HTTP/2."""
 
     def __init__(self, inner: Stream, context: ssl.SSLContext, name: str | None) -> None:
-        self._inner, self.socket, self.address = inner, inner.socket, inner.address
+        self.inner, self.socket, self.address = inner, inner.socket, inner.address
         self.incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._unchecked_name = None
         # Browsers let a wildcard cover my_blog.example.com, and OpenSSL does not.
@@ -53,7 +53,7 @@ class TlsStream(Stream):
                     raise ssl.SSLError(ssl.SSL_ERROR_SSL, why) from None
                 raise
             await self._flush(until)
-            if not (received := await self._inner.read(until)):
+            if not (received := await self.inner.read(until)):
                 why = "the server closed the connection during the handshake"
                 raise ssl.SSLEOFError(ssl.SSL_ERROR_EOF, why)
             self._take_in(received)
@@ -68,11 +68,11 @@ class TlsStream(Stream):
                 return scratch.buffer[:0]
             if self.outgoing.pending or monotonic() >= until:
                 await self._flush(until)
-            self._take_in(await self._inner.borrow(until, size))
+            self._take_in(await self.inner.borrow(until, size))
 
     async def write(self, data: bytes, until: float) -> None:
         self._is_writing = True
-        await self._inner.write(self.encrypt(data), until)
+        await self.inner.write(self.encrypt(data), until)
         self._is_writing = False
 
     def encrypt(self, data: bytes) -> bytes:
@@ -86,10 +86,10 @@ class TlsStream(Stream):
         return bytes(self._decrypt())
 
     def has_input(self) -> bool:
-        return bool(self.has_ended or self._record_left or self._header or self._inner.has_input())
+        return bool(self.has_ended or self._record_left or self._header or self.inner.has_input())
 
     def close(self) -> None:
-        self._inner.close()
+        self.inner.close()
 
     def _check_name(self, name: str) -> None:
         parent = name.partition(".")[2]
@@ -139,7 +139,7 @@ class TlsStream(Stream):
         with self._lock:
             records = b"" if self._is_writing else self.outgoing.read()
         if records:
-            await self._inner.write(records, until)
+            await self.inner.write(records, until)
 
 
 def handshake_hint(error: OSError) -> str:

@@ -90,7 +90,8 @@ def test_a_cut_stream_is_an_error(coding, encode):
     first_member = {len(gzip.compress(b"some te")), len(zstd.compress(b"some te"))}
     if coding == b"gzip":  # a member that lacks only its trailer is whole
         first_member |= {end - n for end in (*first_member, len(data)) for n in range(1, 9)}
-    for length in set(range(1, len(data) - 8 * (b"GZIP" in coding))) - first_member:
+    trailer = 8 if b"GZIP" in coding else 4 * (coding == b"deflate" and data[0] & 15 == 8)
+    for length in set(range(1, len(data) - trailer)) - first_member:
         with pytest.raises(httpx.DecodingError, match=r"http://a\.test.*cut short"):
             decode(coding, data[:length])
         part, truncated = decode(coding, data[:length], truncate=True)

@@ -112,7 +112,7 @@ def test_when_a_connection_may_go_on(data, is_clean):
     [
         (OK + b"Content-Length: 3\r\n" + SIZED, "several different"),
         (OK + b"Content-Length : 3\r\n" + SIZED, "several different"),
-        (OK + b"Content-Length: -2\r\n\r\n", "not one number"),
+        (OK + b"Content-Length: -2\r\n" + SIZED, "several different"),
         (b"HTTP/1.1 301\r\nLocation: /a\r\nlocation: /b\r\n" + SIZED, "different locations"),
         (OK + b"Transfer-Encoding: gzip, chunked\r\n" + CHUNKS, "compression"),
         (OK + CHUNKED + b"\r\n1\r\nhi\r\n0\r\n\r\n", "malformed"),

@@ -57,8 +57,7 @@ def check_agreement(data, sizes, method):
     assert ours == in_pieces or (isinstance(ours, str) and isinstance(in_pieces, str))
     if (theirs := by_h11(data, method)) is None:
         return False
-    locations = {value for name, value in theirs.headers if name.lower() == b"location"}
-    if 300 <= theirs.status < 400 and len(locations) > 1:
+    if 300 <= theirs.status < 400 and len(_comparable(theirs.headers)[1]) > 1:
         assert "different locations" in ours
         return True
     assert (ours.status, ours.body) == (theirs.status, theirs.body)
@@ -75,6 +74,6 @@ def _or_error(data, sizes, method):
 
 
 def _comparable(headers):
-    """Each parser writes the framing its own way, and a repeated Location is merged."""
+    """Each parser writes the framing its own way, and drops a repeated or empty Location."""
     ordinary = [h for h in headers if h[0].lower() not in (*_FRAMING, b"location")]
-    return ordinary, {value for name, value in headers if name.lower() == b"location"}
+    return ordinary, {value for name, value in headers if name.lower() == b"location"} - {b""}
