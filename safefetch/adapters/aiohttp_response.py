@@ -126,6 +126,11 @@ class BudgetedBody(aiohttp.StreamReader):
             self._fail(error)
         return super().read_nowait(n)
 
+    def set_read_chunk_size(self, n: int) -> None:
+        """A large read lets the source buffer more too, as in aiohttp, but within the budget."""
+        super().set_read_chunk_size(n)
+        self._source.set_read_chunk_size(int(min(n, self._attempt.hop.budget.received.left)))
+
     async def wait_eof(self) -> None:
         while not self.is_eof():
             await self._wait("wait_eof")

@@ -64,6 +64,7 @@ TYPED = [
     "http://a.test:PORT/\x7f?\x7f",
     "http://-x.ß.test:PORT/",
     "http://ab--c.xn--zca:PORT/",
+    "http://me:пароль@a.test:PORT/",
     "http://a.test:PORT//a b/[|^]/%/?{`\\}",
 ]
 
