@@ -32,6 +32,7 @@ _CORES = os.cpu_count() or 1
 _PIPE_BYTES = 16 * os.sysconf("SC_PAGE_SIZE")  # what a pipe holds, unless a cell enlarges it
 _LARGEST_PIPE_BYTES = 1 << 20
 _MAX_ERROR_BYTES = 4200
+_REST_PER_WORK = 10
 
 
 class Cell:
@@ -127,7 +128,7 @@ class Cell:
         poller.register(jail.requests, select.POLLOUT)
         while not cancelled() and self._may_go_on(interrupted()):
             ready = dict(poller.poll(self._pause() * 1000))
-            if jail.replies in ready and (outcome := self._read_replies()):
+            if jail.replies in ready and (outcome := self._read_replies_and_rest()):
                 # Left unsent, the rest of this cell would be read as part of the next.
                 return None if unsent else outcome
             if jail.exits in ready:
@@ -178,6 +179,17 @@ class Cell:
 
     def _is_out_of_memory(self) -> bool:
         return self._cgroup.memory_kills() > self._kills_before
+
+    def _read_replies_and_rest(self) -> messages.Outcome | None:
+        """Tiny messages cost a cell far less to write than us to read, and we hold the GIL.
+
+        So a flood of them is slowed, or it would hold up the application and its other sandboxes.
+        """
+        before = time.thread_time()
+        outcome = self._read_replies()
+        if outcome is None and (work := time.thread_time() - before) > _SHORTEST_PAUSE:
+            time.sleep(min(work * _REST_PER_WORK, self._pause()))
+        return outcome
 
     def _read_replies(self) -> messages.Outcome | None:
         waiting = read_ready(self._jail.replies, _PIPE_BYTES)

@@ -171,9 +171,12 @@ class Result:
 
 def _plain(text: str) -> str:
     """Without colours, redrawn progress bars, invisible characters or a likeness of a boundary."""
-    lines = _COLOUR_CODE.sub("", text).rstrip().split("\n")
-    last_drawn = (line.rstrip("\r").rpartition("\r")[2] for line in lines)
-    text = "\n".join("\t".join(map(printable, line.split("\t"))) for line in last_drawn)
+    text = _COLOUR_CODE.sub("", text).rstrip()
+    if "\r" in text:
+        text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+    # By kind of character, since a call for each line or character would hold up an event loop.
+    if unprintable := {char for char in set(text) - {"\n", "\t"} if not char.isprintable()}:
+        text = text.translate({ord(char): printable(char) for char in unprintable})
     return _BOUNDARY_LOOK_ALIKE.sub("&lt;", text)
 
 
