@@ -36,6 +36,8 @@ if "matplotlib.pyplot" in sys.modules:
     if "pandas" in sys.modules:
         sys.modules["pandas"].DataFrame({"a": [1, 2]}).plot()
     sys.modules["matplotlib.pyplot"].title("a")
+    sys.modules["matplotlib.pyplot"].show()
+    sys.modules["matplotlib.pyplot"].figure()  # or a first `savefig` would save that plot
 """
 
 

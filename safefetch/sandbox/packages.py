@@ -78,6 +78,7 @@ def variables(python: PythonEnvironment, path: str, import_path: str | None) -> 
         "PIP_NO_CACHE_DIR": "true",
         "PIP_DISABLE_PIP_VERSION_CHECK": "true",
         "PIP_PROGRESS_BAR": "off",
+        "PIP_RETRIES": "2",  # the usual five wait eight seconds for a host that is refused
     }
 
 

@@ -13,6 +13,7 @@ import pytest
 
 from safefetch.sandbox import Sandbox, SandboxError
 from safefetch.sandbox.messages import MAX_CODE_BYTES
+from tests.sandbox.cell_table import needs
 from tests.sandbox.support import eventually, footprint, is_running, output
 
 
@@ -333,3 +334,41 @@ def test_a_server_in_its_own_session_outlives_an_interrupt(box):
     )
     box.run("print(); time.sleep(50)", on_output=lambda _: box.interrupt())
     assert box.run("server.poll() is None").value == "True"
+
+
+def test_a_fenced_cells_traceback_has_its_own_lines(box):
+    assert "line 3, in <module>\n    1 / 0" in box.run("```py\nx = 1\n1 / 0\n```").stderr
+
+
+@needs("matplotlib")
+def test_savefig_after_show_saves_the_plot_and_never_an_older_one(start):
+    box = start(preload=["matplotlib.pyplot"])
+    box.run("import matplotlib.pyplot as plt; plt.savefig('blank.png')")
+    assert box.run("plt.plot([1, 2]); plt.savefig('before.png'); plt.show()").images
+    assert box.run("plt.savefig('after.png')").images == ()
+    box.run("plt.plot([2, 1]); plt.close(); plt.savefig('closed.png')")
+    blank, before, after, closed = (
+        box.read_file(f"{name}.png") for name in ("blank", "before", "after", "closed")
+    )
+    assert after == before != blank == closed
+
+
+@needs("plotly")
+def test_a_plotly_figure_says_that_it_cannot_be_shown(box):
+    box.run("import plotly.graph_objects as go; figure = go.Figure()")
+    for code in ("figure", "figure.show()", "display(figure)"):
+        assert box.run(code).stderr.count("cannot be shown") == 1, code
+
+
+def test_a_flood_of_tiny_replies_takes_little_of_the_applications_time(start):
+    flood = """
+import os, sys
+(replies,) = [module for name, module in sys.modules.items() if name.endswith('.replies')]
+messages = replies.HEAD.pack(replies.VALUE, replies.cell, 0) * 500
+while True: os.write(replies.pipe, messages)
+"""
+    box = start(wall_seconds=1)
+    before = time.thread_time()
+    result = box.run(flood)
+    assert result.exceeded == "wall_seconds"
+    assert time.thread_time() - before < 0.7 * result.wall_seconds

@@ -216,3 +216,10 @@ def test_a_module_that_cannot_be_preloaded(can_sandbox):
         Sandbox(preload="pandas")
     with pytest.raises(ValueError, match="names of modules"):
         Sandbox(preload=["pandas, numpy"])
+
+
+def test_pip_with_no_network_says_so(start):
+    box = start(env={"PIP_INDEX_URL": "http://127.0.0.1:9/simple"})
+    result = box.run("%pip install absent")
+    assert result.error.endswith("This sandbox has no network")
+    assert result.stderr.count("Retrying") == 2

@@ -18,6 +18,7 @@ _sending = _thread.allocate_lock()
 # A figure can be displayed, shown and still open when its cell ends. It is sent again only if it
 # has changed. This holds each figure that this cell has sent, with the image.
 _sent_figures: "dict[Any, bytes]" = {}
+last_shown: "list[Any]" = []  # one figure at most, which `pyplot.savefig` may yet be asked for
 
 
 def display(*objects: object, **_: object) -> None:
@@ -60,6 +61,7 @@ def _close(figure: object) -> None:
 def _show_figure(figure: "Any") -> None:
     if not (figure.axes or figure.texts or figure.images or figure.lines or figure.artists):
         return
+    last_shown[:] = [figure]
     image = io.BytesIO()
     dpi = min(figure.dpi, _LONGEST_SIDE / max(figure.get_size_inches()))
     figure.savefig(image, format="png", dpi=dpi, bbox_inches="tight")
@@ -72,6 +74,9 @@ def _show_image(value: object) -> bool:
     """False if `value` is not an image."""
     if _is_figure(value):
         _show_figure(value)
+        return True
+    if (plotly := sys.modules.get("plotly.basedatatypes")) and isinstance(value, plotly.BaseFigure):
+        value.show()  # which says that it cannot
         return True
     image = _notebook_form(value, "_repr_png_") or _from_jpeg(_notebook_form(value, "_repr_jpeg_"))
     if isinstance(image, str):

@@ -19,7 +19,7 @@ from .streams import Streams
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import asyncio
-    from collections.abc import Coroutine
+    from collections.abc import Callable, Coroutine
     from types import CodeType, TracebackType
     from typing import Any
 
@@ -46,7 +46,7 @@ def serve(
         pass
     make_links(links)
     library_patches.install()
-    vars(builtins)["display"] = display
+    vars(builtins).update(display=display, input=read_line)
     interpreter = Interpreter()
     while True:
         replies.cell, length = _REQUEST_HEAD.unpack(receive(requests, _REQUEST_HEAD.size))
@@ -70,6 +70,14 @@ def display(*objects: object, **options: object) -> None:
     from .display import display
 
     display(*objects, **options)
+
+
+def read_line(prompt: object = "", /, *, _input: "Callable[[object], str]" = input) -> str:
+    """Takes the place of `input`, to say why there is none."""
+    try:
+        return _input(prompt)
+    except EOFError:
+        raise EOFError("nobody can type an answer here: put the value in the code") from None
 
 
 def receive(pipe: int, length: int) -> bytearray:

@@ -13,9 +13,26 @@ if TYPE_CHECKING:
 
 
 def _patch_pyplot(pyplot: "Any") -> None:
-    from .display import show_open_figures
+    """Showing a figure closes it, so a `savefig` that came after would write a blank image."""
+    import functools
 
-    pyplot.show = show_open_figures
+    from .display import last_shown, show_open_figures
+
+    save_current, new_manager = pyplot.savefig, pyplot.new_figure_manager
+
+    @functools.wraps(save_current)
+    def savefig(*arguments: object, **options: object) -> object:
+        save = last_shown[0].savefig if last_shown and not pyplot.get_fignums() else save_current
+        return save(*arguments, **options)
+
+    @functools.wraps(new_manager)
+    def new_figure_manager(*arguments: object, **options: object) -> object:
+        last_shown.clear()
+        return new_manager(*arguments, **options)
+
+    vars(pyplot).update(
+        show=show_open_figures, savefig=savefig, new_figure_manager=new_figure_manager
+    )
 
 
 def _patch_figure(figure: "Any") -> None:

@@ -1,4 +1,4 @@
-"""The notebook syntax that is not Python: `!command`, `%pip` and a few other magics.
+"""What cells hold that is not Python: `!command`, `%pip`, a few other magics, a Markdown fence.
 
 Each such line becomes one line of Python that calls this module, so line numbers stay true.
 """
@@ -25,6 +25,9 @@ _MAGIC_LINE = re.compile(
     r"(?P<indent>[ \t]*)(?:(?P<target>[\w.]+)[ \t]*=[ \t]*)?"
     r"(?:(?P<mark>!|%)|(?=pip3? install ))(?P<text>(?:\\\n|[^\n])*)"
 )
+# Models often send a cell inside the fence that they would show it in.
+_FENCE = re.compile(r"\s*(?P<fence>`{3,})[ \t]*(?:(?P<language>\w+)[ \t]*)?\n")
+_PYTHON, _SHELL = ("python", "python3", "py", "ipython"), ("bash", "sh", "shell")
 _CELL_MAGIC = re.compile(r"\s*%%(?P<name>\w+)(?P<argument>[^\n]*)\n?(?P<body>.*)", re.DOTALL)
 _VARIABLE = re.compile(r"'[^'{]*'|\$\{[^{}]*\}|\$(?P<name>\w+)|\{(?P<code>(?P<first>\w+)[^{}]*)\}")
 _THIS_MODULE = f"__import__({__name__!r}).magics"
@@ -47,6 +50,12 @@ class CommandFailed(Exception):
 
 def to_python(source: str) -> str:
     source = source.replace("\r\n", "\n")
+    if (start := _FENCE.match(source)) and source.rstrip().endswith(start["fence"]):
+        body = source.rstrip()[start.end() :].removesuffix(start["fence"])
+        if (language := (start["language"] or "python").lower()) in _SHELL:
+            return _cell_magic_call("bash", "", body)
+        if language in _PYTHON:
+            source = "\n" * start[0].count("\n") + body
     if cell_magic := _CELL_MAGIC.match(source):
         return _cell_magic_call(*cell_magic.groups())
     if source.lstrip("\n").startswith((" ", "\t")):
@@ -143,7 +152,9 @@ def pip(arguments: str) -> None:
     exit_code = subprocess.run(["pip", *words]).returncode
     _notice_new_packages()
     if exit_code:
-        raise CommandFailed(f"pip ended with exit code {exit_code}")
+        # pip's own words for this are "temporary failure", which would have a model try again.
+        why = "" if "https_proxy" in os.environ else ". This sandbox has no network"
+        raise CommandFailed(f"pip ended with exit code {exit_code}{why}")
 
 
 def script(shell: str, body: str) -> None:
