@@ -18,6 +18,7 @@ ATTEMPT_DELAY = 0.25  # RFC 8305
 MAX_ATTEMPTS = 16
 MAX_SOCKETS = 3  # at once, or names with many dead addresses would use up the descriptors
 _IN_PROGRESS = (0, errno.EINPROGRESS, errno.EWOULDBLOCK)
+_NONBLOCK = getattr(socket, "SOCK_NONBLOCK", 0)  # where there is one, it saves a system call
 
 
 def in_dialling_order(addresses: Judged) -> list[Address]:
@@ -39,6 +40,28 @@ async def connect(
     socket_options: SocketOptions = (),
 ) -> tuple[socket.socket, Address]:
     """A non-blocking socket to whichever address answers first. Raises OSError or `TimeUp`."""
+    if len(addresses) != 1:
+        return await _race(addresses, port, runtime, until, local_address, socket_options)
+    sock = _begin(addresses[0], port, local_address, socket_options)
+    try:
+        if not is_ready((sock,), True):
+            await runtime.wait((sock,), True, until)
+        if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise _socket_error(code)
+    except BaseException:
+        sock.close()
+        raise
+    return sock, addresses[0]
+
+
+async def _race(
+    addresses: Judged,
+    port: int,
+    runtime: Runtime,
+    until: float,
+    local_address: str | None,
+    socket_options: SocketOptions,
+) -> tuple[socket.socket, Address]:
     untried = in_dialling_order(addresses)
     attempts: dict[socket.socket, Address] = {}
     errors: list[OSError] = []
@@ -85,9 +108,11 @@ async def _ended(
 def _begin(
     address: Address, port: int, local_address: str | None, socket_options: SocketOptions
 ) -> socket.socket:
-    sock = socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6)
+    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+    sock = socket.socket(family, socket.SOCK_STREAM | _NONBLOCK)
     try:
-        sock.setblocking(False)
+        if sock.gettimeout() != 0:  # gevent's sockets ignore the flag
+            sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for option in socket_options:
             sock.setsockopt(*option)

@@ -92,6 +92,10 @@ class Route:
         """What the resolver says. A subclass may remember it, since it is judged each time."""
         return await resolve(self.resolver, url.host, runtime, until, self.asker)
 
+    def check_answers(self, url: Url, answers: list[str]) -> Judged:
+        """The rules about addresses. They apply to each new connection."""
+        return check_addresses(self.policy, url, answers, is_own)
+
 
 async def dial(
     route: Route,
@@ -153,7 +157,7 @@ async def judge(route: Route, url: Url, runtime: Runtime, budget: Budget, until:
             return Judged(())
         answers = await route.look_up(url, runtime, until)
         placeholder = judged_outside(route.policy, url, answers)
-        return placeholder or check_addresses(route.policy, url, answers, is_own)
+        return placeholder or route.check_answers(url, answers)
     except (TimeUp, NoAddress) as error:
         hint = _ONLY_THE_PROXY_HAS_DNS if upstream else unused_proxy_hint()
         if isinstance(error, TimeUp):

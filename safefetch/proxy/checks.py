@@ -21,24 +21,25 @@ from safefetch.errors import Blocked
 from safefetch.net.dial import Route, dial
 from safefetch.net.own_addresses import is_own
 from safefetch.net.runtimes import Runtime
-from safefetch.net.runtimes.on_asyncio import _Asyncio
+from safefetch.net.runtimes.on_asyncio import AsyncioRuntime
 from safefetch.net.stream import Stream
 from safefetch.proxy.access import Access, Client
 from safefetch.rules.budget import Budget, Caps
 from safefetch.rules.tunnels import inspects_tunnels
 from safefetch.rules.url import Url
-from safefetch.rules.verdicts import check_addresses, check_host_rules
+from safefetch.rules.verdicts import Judged, check_addresses, check_host_rules
 from safefetch.settings import Resolver
 
 T = TypeVar("T")
 
 DNS_CACHE_SECONDS = 5.0
 DNS_CACHE_NAMES = 1024
+_MAX_REMEMBERED_ADDRESSES = 32
 # `dial` wants a budget to word its errors. This one has no deadline, and nothing is spent from it.
 _budget_for = lru_cache(DNS_CACHE_NAMES)(partial(Budget, Caps(budget_seconds=None)))
 
 
-class _SocketTaskRuntime(_Asyncio):
+class _SocketTaskRuntime(AsyncioRuntime):
     """A `SocketTask` is no asyncio task, and an async resolver may count on being in one."""
 
     async def finish(self, awaitable: Awaitable[T], until: float) -> T:
@@ -64,6 +65,8 @@ class ClientChecks(Route):
         self._answers: dict[str, tuple[float, list[str]]] = {}
         # The verdict on a name depends on nothing but the policy, which never changes here.
         self._passed: set[Url] = set()
+        # Nor does the verdict on its addresses, but for whether some have become this machine's.
+        self._judged: dict[Url, tuple[list[str], Judged, list[str]]] = {}
 
     def check(self, url: Url) -> None:
         if url not in self._passed:
@@ -72,6 +75,23 @@ class ClientChecks(Route):
                 self._passed.clear()
             if url.address is None:
                 self._passed.add(url)
+
+    def check_answers(self, url: Url, answers: list[str]) -> Judged:
+        known = self._judged.get(url)
+        if known and known[0] == answers and not any(map(is_own, known[2])):
+            return known[1]
+        not_own: list[str] = []
+
+        def is_own_now(address: str) -> bool:
+            not_own.append(address)
+            return is_own(address)
+
+        judged = check_addresses(self.policy, url, answers, is_own_now)
+        if len(self._judged) >= DNS_CACHE_NAMES:
+            self._judged.clear()
+        if len(answers) <= _MAX_REMEMBERED_ADDRESSES:
+            self._judged[url] = answers, judged, not_own
+        return judged
 
     def admit(self, url: Url) -> Blocked | None:
         """The rules that need no lookup. Raises a refusal, or returns one that is only reported."""
@@ -92,7 +112,7 @@ class ClientChecks(Route):
         """Judge a connection that was opened under another policy."""
         self.check(url)
         if address is not None:
-            check_addresses(self.policy, url, [address], is_own)
+            super().check_answers(url, [address])
 
     async def dial(self, url: Url, until: float, whole: bool) -> Stream:
         try:

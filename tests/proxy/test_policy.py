@@ -9,6 +9,7 @@ import pytest
 from safefetch import Blocked, Policy, PolicyError, safe_fetch
 from safefetch.net import dial
 from safefetch.proxy import Access, Client, Proxy, checks
+from safefetch.rules.url import parse_url
 from tests.proxy.rig import credentials, eventually, is_cut, read_all, request
 from tests.rules.hellos import client_hello
 from tests.support.origin import BODY, CHUNKED, chunk, head, reply
@@ -244,3 +245,15 @@ def test_a_reload_applies_to_a_lookup_in_progress(start, origins, site):
     released.set()
     assert sock.reply().fault == (403, "private_address")
     assert site.connections == 0
+
+
+def test_a_remembered_verdict_does_not_outlast_an_address_becoming_ours(monkeypatch):
+    own = set()
+    monkeypatch.setattr(checks, "is_own", own.__contains__)
+    client, url = checks.ClientChecks(Access(), None, None), parse_url("https://a.test")
+    assert client.check_answers(url, ["8.8.8.8"]) is client.check_answers(url, ["8.8.8.8"])
+    with pytest.raises(Blocked, match="private network"):
+        client.check_answers(url, ["8.8.8.8", "10.0.0.1"])
+    own.add("8.8.8.8")
+    with pytest.raises(Blocked, match="belongs to this machine"):
+        client.check_answers(url, ["8.8.8.8"])

@@ -137,7 +137,7 @@ class _ReadWaits:
 _read_waits: weakref.WeakValueDictionary[int, _ReadWaits] = weakref.WeakValueDictionary()
 
 
-class _Asyncio:
+class AsyncioRuntime:
     is_async = True
 
     def signal(self) -> Signal:
@@ -188,4 +188,4 @@ class _Asyncio:
         return asyncio.get_running_loop().create_task(task()).cancel
 
 
-RUNTIME: Runtime = _Asyncio()
+RUNTIME: Runtime = AsyncioRuntime()
