@@ -13,6 +13,7 @@ uv pip install -q --target "$python/Lib/site-packages" --python-version 3.12 \
   --python-platform x86_64-pc-windows-msvc --only-binary :all: \
   -r pyproject.toml --extra all \
   h2 hypothesis pytest pytest-timeout requests-mock responses respx trio trustme
+uv pip install -q --target "$python/Lib/site-packages" --no-deps --reinstall .
 
 # Rust extensions import this library, which wine 8 lacks.
 shim=$WINEPREFIX/drive_c/windows/system32/bcryptprimitives.dll

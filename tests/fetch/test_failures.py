@@ -80,6 +80,9 @@ def test_a_close_between_records_is_an_end(fetch, origins):
 
 
 def reset_after(origins, data):
+    if sys.platform == "win32" and "WINEPREFIX" in os.environ:
+        pytest.skip("after select(), wine reports a reset as an ordinary close")
+
     def handle(peer):
         peer.recv(9999)
         peer.sendall(data)
