@@ -166,7 +166,9 @@ def test_a_stuck_lookup_does_not_delay_exit():
         except safefetch.BudgetExceeded:
             print("ended")
     """
-    assert subprocess.check_output([sys.executable, "-c", program], timeout=30) == b"ended\n"
+    assert subprocess.check_output([sys.executable, "-c", program], timeout=30).split() == [
+        b"ended"
+    ]
 
 
 @pytest.mark.anyio
