@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator
+from copy import copy
 from io import BytesIO
 from math import inf
 from typing import TYPE_CHECKING, Any
@@ -51,7 +52,7 @@ class RawResponse(urllib3.HTTPResponse):
         self.extensions = exchange.extensions
         self._exchange: Exchange | None = exchange
         self._piece, self._offset, self._given = b"", 0, 0
-        self._refusal: tuple[type[Exception], tuple[Any, ...]] | None = None
+        self._failure: httpx.RequestError | None = None
         if lines := table.getlist("set-cookie"):  # requests takes cookies from here alone
             path = exchange.hop.request.url.target.partition("?")[0]
             self._original_response = SetCookies(path, lines)  # type: ignore[assignment]
@@ -124,18 +125,16 @@ class RawResponse(urllib3.HTTPResponse):
         super().close()
 
     def _next_piece(self) -> bytes:
-        if self._refusal is not None:  # a body that was cut off must never seem to have ended
-            raise self._refusal[0](*self._refusal[1])
+        if self._failure is not None:  # a body that was cut off must never seem to have ended
+            raise in_the_body(self._failure) from self._failure
         if self._exchange is None:
             return b""
         try:
             piece = run_blocking(self._exchange.read())
         except httpx.RequestError as error:
-            self._exchange, translated = None, in_the_body(error)
-            if isinstance(translated, errors.Blocked):
-                self._refusal = translated.__reduce__()[:2]
-                raise translated from error.__cause__
-            raise translated from error
+            self._exchange, self._failure = None, copy(error)  # which has no traceback
+            cause = error.__cause__ if isinstance(error, errors.Blocked) else error
+            raise in_the_body(error) from cause
         if not piece:
             self._exchange = None
         return piece

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,16 +20,16 @@ from safefetch.client.patches import Patches
 from safefetch.errors import Blocked, is_retryable
 from safefetch.net.runtimes import BLOCKING, run_blocking
 from safefetch.rules.budget import Caps
-from safefetch.rules.chain import Body, Hop, Request, is_redirect, redirected
+from safefetch.rules.chain import Body, Hop, Request, is_redirect, redirected, stream_is_spent
 from safefetch.rules.headers import RawHeaders
 from safefetch.rules.url import Url
 
 with errors.needs_extra("requests"):
     from requests import PreparedRequest
     from requests.structures import CaseInsensitiveDict
-    from requests.utils import rewind_body
     from urllib3 import HTTPConnectionPool, Retry, Timeout
     from urllib3.exceptions import HTTPError, InvalidHeader, MaxRetryError
+    from urllib3.util import SKIP_HEADER
 
 _UPLOAD_PIECE = 64 * 1024
 _RECORDER = Patches(httpx, is_decoded=True)  # as vcrpy's cassettes of requests are
@@ -53,6 +54,12 @@ class Sender:
 
     def __init__(self, rules: ChainRules, engine: Engine, request: PreparedRequest) -> None:
         self._rules, self._engine, self._request = rules, engine, request
+        body: Any = request.body
+        self._can_repeat = body is None or isinstance(body, bytes | str | bytearray | memoryview)
+        self._rewind: Callable[[], object] = lambda: None
+        if not self._can_repeat:
+            with suppress(AttributeError, OSError):  # a generator or a pipe is read only once
+                self._rewind, self._can_repeat = partial(body.seek, body.tell()), True
 
     def urlopen(self, *, url: str, retries: Retry, timeout: Timeout, **_: Any) -> RawResponse:
         """Send the request, again if `retries` says so. `url` is its path and query."""
@@ -64,7 +71,7 @@ class Sender:
             try:
                 raw = self._send(url, previous, caps, timeouts)
             except httpx.RequestError as error:
-                if isinstance(error, Blocked) or not (is_retryable(error) and self._can_repeat()):
+                if isinstance(error, Blocked) or not (is_retryable(error) and self._can_repeat):
                     raise
                 try:
                     retries = retries.increment(method, url, error=for_retry(error))
@@ -73,7 +80,7 @@ class Sender:
                 retries.sleep()
             else:
                 raw.retries = retries
-                if not (self._can_repeat() and _is_worth_retrying(retries, method, raw, caps)):
+                if not (self._can_repeat and _is_worth_retrying(retries, method, raw, caps)):
                     return raw
                 try:
                     retries = retries.increment(method, url, response=raw)
@@ -84,8 +91,7 @@ class Sender:
                     raise
                 raw.close()
                 retries.sleep(raw)
-            if hasattr(request.body, "seek"):
-                rewind_body(request)
+            self._rewind()
 
     def _send(
         self, target: str, previous: Hop | None, caps: Caps, timeouts: Mapping[str, float | None]
@@ -93,6 +99,8 @@ class Sender:
         request, rules = self._request, self._rules
         hop = rules.hop(_read(request, target), previous, caps)
         if previous is not None:
+            if not self._can_repeat:  # requests would send what is left of it, which is nothing
+                raise stream_is_spent(hop.request.url)
             request.headers = _LinkedHeaders(request.headers, Link(request, previous))
         send = _RECORDER.send if _is_being_recorded() else Engine.send
         exchange = run_blocking(send(self._engine, hop, BLOCKING, {"timeout": timeouts}))
@@ -119,10 +127,6 @@ class Sender:
                 link = getattr(last.headers, "link", link)
         earlier = [(response.request, _read_url(response.url, "/")) for response in history]
         return self._rules.previous_hop(request, link, earlier, caps)
-
-    def _can_repeat(self) -> bool:
-        body = self._request.body
-        return body is None or isinstance(body, bytes | str) or hasattr(body, "seek")
 
 
 def _is_being_recorded() -> bool:
@@ -156,8 +160,8 @@ def _read_url(text: str, target: str) -> Url:
 
 
 def _read(request: PreparedRequest, target: str) -> Request:
-    headers = [(_latin1(name), _latin1(value)) for name, value in request.headers.items()]
     given, body = request.headers, _body(request.body)
+    headers = [(_latin1(key), _latin1(text)) for key, text in given.items() if text != SKIP_HEADER]
     is_framed = "Content-Length" in given or "Transfer-Encoding" in given
     if request.body is not None and not is_framed:
         headers.append((b"Transfer-Encoding", b"chunked"))

@@ -111,10 +111,14 @@ def redirected(request: Request, status: int, headers: RawHeaders) -> Request:
         method, body = "GET", b""
         dropped |= BODY_HEADERS
     if not isinstance(body, bytes):
-        why = "the redirect to it needs the request's body again, and a stream is read only once."
-        raise url.refusal(Reason.BODY_REPLAY, why)
+        raise stream_is_spent(url)
     kept = [(name, value) for name, value in request.headers if name.lower() not in dropped]
     return Request(method, url, kept, body)
+
+
+def stream_is_spent(url: Url) -> Blocked:
+    why = "the redirect to it needs the request's body again, and a stream is read only once."
+    return url.refusal(Reason.BODY_REPLAY, why)
 
 
 def with_cookies(hop: Hop, jar: ChainJar) -> Hop:

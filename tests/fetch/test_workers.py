@@ -1,6 +1,7 @@
 """What a webhook sender or a batch job meets: sloppy receivers, and results that are kept."""
 
 import gc
+import io
 import os
 import pickle
 import ssl
@@ -12,10 +13,11 @@ import httpx
 import pytest
 import requests
 from urllib3 import Retry
+from urllib3.util import SKIP_HEADER
 
-from safefetch import Fetcher, Phase, is_retryable, phase_of, safe_fetch
+from safefetch import Blocked, Fetcher, Phase, is_retryable, phase_of, safe_fetch
 from safefetch.requests import Session
-from tests.support.origin import BODY, CHUNKED, CLOSE, HANG_UP, chunk, head, reply
+from tests.support.origin import BODY, CHUNKED, CLOSE, HANG_UP, chunk, head, redirect, reply
 
 DEFLATE = "Content-Encoding: deflate"
 
@@ -115,6 +117,45 @@ def test_errors_that_requests_or_a_mock_makes_are_judged_by_their_class(origins,
         session.get(www.serve(reply(status=503)))
     assert all(map(is_retryable, [caught.value, requests.ConnectionError(), requests.Timeout()]))
     assert not is_retryable(requests.exceptions.SSLError())
+
+
+def test_a_cut_body_stays_cut_however_often_requests_reads_it(origins, www):
+    with Session(**origins.settings()) as session:
+        response = session.get(www.serve(reply()[:-2], HANG_UP), stream=True)
+        for _ in range(2):
+            with pytest.raises(requests.exceptions.ChunkedEncodingError) as caught:
+                _ = response.content
+            assert is_retryable(caught.value)
+
+
+def test_requests_never_delivers_a_spent_generator_as_an_empty_body(origins, www):
+    url = www.serve(redirect("/moved", status=307))
+    with Session(**origins.settings()) as session, pytest.raises(Blocked) as caught:
+        session.post(url, data=iter([b"event"]))
+    assert caught.value.reason == "body_replay"
+    assert [seen.body for seen in www.requests] == [b"event"]
+
+
+class NotIterable:
+    """As the progress wrappers round a file are, so requests notes no position for it."""
+
+    def __init__(self, data):
+        file = io.BytesIO(data)
+        self.read, self.seek, self.tell, self.len = file.read, file.seek, file.tell, len(data)
+
+
+@pytest.mark.parametrize("kind", [bytearray, io.BytesIO, NotIterable])
+def test_requests_retries_any_body_that_can_be_sent_again(origins, www, kind):
+    retries = Retry(1, status_forcelist=[503], raise_on_status=False)
+    with Session(max_retries=retries, **origins.settings()) as session:
+        session.put(www.serve(reply(status=503)), data=kind(b"event"))
+    assert [seen.body for seen in www.requests] == [b"event"] * 2
+
+
+def test_urllib3s_mark_for_a_header_to_leave_out_is_not_sent(origins, www):
+    with Session(**origins.settings()) as session:
+        session.get(www.url, headers={"User-Agent": SKIP_HEADER})
+    assert "user-agent" not in www.requests[0].headers
 
 
 def test_an_errors_attributes_pickle_as_tblib_needs(origins, www):
