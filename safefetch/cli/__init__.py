@@ -45,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = import_module(f"safefetch.cli.{name}")
             command.add_arguments(subparser)
             subparser.set_defaults(run=command.run)
+    gc.freeze()  # or the first collection would still go through all that was loaded
     gc.enable()
     args = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows holds few characters
