@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Annotated, Unpack
 
+import anyio
 import httpx
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
@@ -17,6 +18,7 @@ from safefetch.reader.reading import ReadOptions, read_async
 
 _MAX_KEPT_DOCUMENTS = 64
 _MAX_KEPT_CHARS = 30_000_000
+_MAX_FETCHES = 128  # each may hold a body of `budget_bytes`
 
 _DESCRIPTION = (
     "Fetch a web page, PDF, JSON, XML or text file by its http or https URL, and return it as "
@@ -68,7 +70,7 @@ def add_fetch_tool(server: MCPServer, page_chars: int, **options: Unpack[ReadOpt
     """Give `server` a tool that reads with `options`, `page_chars` characters at a time."""
     if page_chars < 1:
         raise ValueError("a page must hold 1 character or more")
-    recent = _RecentDocuments()
+    recent, room = _RecentDocuments(), anyio.Semaphore(_MAX_FETCHES)
 
     @server.tool(
         description=_DESCRIPTION,
@@ -83,7 +85,9 @@ def add_fetch_tool(server: MCPServer, page_chars: int, **options: Unpack[ReadOpt
         url = url.strip()
         document = recent.find(url, whole_page) if start else None
         try:
-            document = document or await read_async(url, whole_page=whole_page, **options)
+            if document is None:
+                async with room:
+                    document = await read_async(url, whole_page=whole_page, **options)
             recent.keep(url, whole_page, document)
             return document.for_model(start, page_chars)
         except (httpx.HTTPError, ValueError) as error:

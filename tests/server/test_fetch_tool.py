@@ -1,9 +1,11 @@
 import re
 
+import anyio
 import pytest
 from mcp import Client
 
 from safefetch.cli import main
+from safefetch.reader import Document
 from safefetch.server import fetch_tool
 from safefetch.server.mcp import build_server
 from tests.reader.support import inside, typed
@@ -130,3 +132,23 @@ async def test_a_page_behind_a_secret_link_is_not_given_to_whoever_names_its_fin
         before = len(origin.requests)
         await fetch(bob, inbox, start=1)
     assert len(origin.requests) == before + 1  # so the server decides what Bob sees
+
+
+@pytest.mark.anyio
+async def test_fetches_past_the_limit_wait_for_their_turn(monkeypatch):
+    running, counts = set(), []
+
+    async def read(url, **_):
+        running.add(url)
+        counts.append(len(running))
+        await anyio.sleep(0.05)
+        running.remove(url)
+        return Document(url)
+
+    monkeypatch.setattr(fetch_tool, "_MAX_FETCHES", 2)
+    monkeypatch.setattr(fetch_tool, "read_async", read)
+    async with Client(build_server()) as client, anyio.create_task_group() as tasks:
+        for number in range(8):
+            tasks.start_soon(fetch, client, str(number))
+    assert len(counts) == 8
+    assert max(counts) <= 2
