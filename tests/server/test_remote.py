@@ -50,7 +50,7 @@ def test_it_has_every_method_of_the_local_sandbox(local, remote):
 def test_it_needs_no_extra_and_nothing_of_linux(service):
     absent = "mcp starlette uvicorn pydantic pyseccomp selectolax fcntl resource pwd grp termios"
     code = f"""
-import httpx, os, select, signal, sys
+import ctypes.util, httpx, os, select, signal, sys
 for name in {absent!r}.split():
     sys.modules[name] = None
 sys.platform = "darwin"
