@@ -130,7 +130,7 @@ def test_what_follows_a_response_is_never_the_next_answer(proxy, site, method, r
         head("Upgrade: websocket", status=101),
         head("Content-Length: 1", "Content-Length: 2"),
         head(f"Content-Length: {2**64 + 1}"),
-        head("Content-Length: -1"),
+        head("Content-Length: -1", "Content-Length: 1"),
         head("Transfer-Encoding: gzip, chunked"),
         head("A: \0"),
         head("A: " + "x" * 300_000),
