@@ -13,8 +13,9 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
+from typing import Any, cast
 
-from safefetch.net.stream import READ_SIZE, Stream
+from safefetch.net.stream import READ_SIZE, SocketStream, Stream
 from safefetch.net.tls import TlsStream
 from safefetch.proxy.poller import READ, WRITE, Poller, SocketTask
 
@@ -23,7 +24,7 @@ if sys.platform == "linux":
 
 BULK_BYTES = 32 * 1024  # a read this large shows that splicing would pay
 SPLICE_BYTES = 256 * 1024
-_SMALL_READ_SIZE = 4096
+SMALL_READ_SIZE = 4096
 _PIPE_BYTES = 1024 * 1024
 _NO_LINGER = struct.pack("hh" if sys.platform == "win32" else "ii", 1, 0)
 _SIOCOUTQNSD = 0x894B  # Linux: the bytes of a socket's buffer that have not left yet
@@ -37,6 +38,12 @@ def reset_on_close(sock: socket.socket) -> None:
 class Channel:
     """Wakes `task` whenever one of its public attributes may have changed."""
 
+    __slots__ = (
+        "_is_done_writing", "_poller", "_task", "address", "backlog", "count", "descriptor",
+        "has_ended", "is_broken", "is_mid_stream", "last_active", "on_end", "read_size", "received",
+        "sink", "socket", "splice", "watching",
+    )  # fmt: skip
+
     def __init__(
         self, sock: socket.socket, poller: Poller, task: SocketTask, count: Callable[[int], None]
     ) -> None:
@@ -47,12 +54,12 @@ class Channel:
         self.has_ended = False  # nothing more will be read
         self.is_broken = False  # by a reset, so the end is not clean and writes are discarded
         self.is_mid_stream = False  # what it was sent has no framing: only a reset shows a cut
-        self.reads_little = False  # in each turn, so that costly input delays nobody else
+        self.read_size = READ_SIZE  # lowered for costly input, so that it delays nobody else
+        self.sink: Channel | None = None  # is handed small reads, if it keeps up, with no waking
         self.splice: Callable[[], int] | None = None  # in place of reads, until it moves nothing
         self.on_end: Callable[[], None] | None = None  # called before the task is woken
         self.count, self.last_active = count, monotonic()
         self._poller, self._task, self._is_done_writing = poller, task, False
-        self._receive: Callable[[int], bytes] = sock.recv
         poller.watch(self, READ)
 
     def take(self) -> bytes:
@@ -98,7 +105,7 @@ class Channel:
             reset_on_close(self.socket)
         self.socket.close()
         self.has_ended = True
-        del self.count, self.on_end, self.splice  # cycles, which would be left to the collector
+        del self.count, self.on_end, self.sink, self.splice  # cycles, else left to the collector
 
     def on_ready(self, events: int) -> None:
         self.last_active = monotonic()
@@ -110,7 +117,8 @@ class Channel:
                     if self.splice():
                         return
                     self.splice = None
-                self._read()
+                if self._read() and events == READ:
+                    return
         except Exception as error:
             self._task.stop(error)
         else:
@@ -118,21 +126,27 @@ class Channel:
         if self.received and self.watching & READ:
             self._poller.watch(self, self.watching & WRITE)
 
-    def _read(self) -> None:
+    def _read(self) -> bool:
+        """Whether what was read has gone straight to the `sink`."""
         try:
-            data = self._receive(_SMALL_READ_SIZE if self.reads_little else READ_SIZE)
+            data = self.socket.recv(self.read_size)
         except BlockingIOError:
-            return
+            return False
         except OSError:
             data, self.is_broken = b"", True
         if data:
-            self.count(len(data))
+            self.count(size := len(data))
+            sink = self.sink
+            if sink is not None and size < BULK_BYTES and not (sink.backlog or self.received):
+                sink.write(data)
+                return True
             self.received += data
         else:
             self.has_ended = True
             self._poller.watch(self, self.watching & WRITE)
             if self.on_end is not None:
                 self.on_end()
+        return False
 
     def _flush(self) -> None:
         try:
@@ -148,34 +162,44 @@ class Channel:
                 self.write_end()
 
 
-class TlsChannel(Channel):
-    """To an https upstream proxy."""
+class _TlsSocket:
+    """The `recv` of a connection to an https upstream proxy. All else is its socket's."""
 
-    def secure(self, tls: TlsStream) -> None:
-        self._tls, self._receive = tls, self._decrypt
+    def __init__(self, tls: TlsStream) -> None:
+        self.tls = tls
 
-    def write(self, data: bytes) -> None:
-        super().write(self._tls.encrypt(data))
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.tls.socket, name)
 
-    def _decrypt(self, size: int) -> bytes:
-        data = self._tls.decrypt(self.socket.recv(size))
-        if self._tls.has_ended:  # perhaps by close_notify, behind data: make the next read say so
+    def recv(self, size: int) -> bytes:
+        tls = self.tls
+        data = tls.decrypt(tls.socket.recv(size))
+        if tls.has_ended:  # perhaps by close_notify, behind data: make the next read say so
             with suppress(OSError):
-                self.socket.shutdown(socket.SHUT_RD)
+                tls.socket.shutdown(socket.SHUT_RD)
         elif not data:
             raise BlockingIOError
         return data
+
+
+class TlsChannel(Channel):
+    """To an https upstream proxy."""
+
+    socket: Any  # a `_TlsSocket`
+
+    def write(self, data: bytes) -> None:
+        super().write(self.socket.tls.encrypt(data))
 
 
 def channel_to(
     stream: Stream, poller: Poller, task: SocketTask, count: Callable[[int], None]
 ) -> Channel:
     """Take over a stream that `dial` opened."""
-    if isinstance(stream, TlsStream):
-        channel: Channel = (secured := TlsChannel(stream.socket, poller, task, count))
-        secured.secure(stream)
-    else:
+    if type(stream) is SocketStream:
         channel = Channel(stream.socket, poller, task, count)
+    else:
+        assert isinstance(stream, TlsStream)
+        channel = TlsChannel(cast("socket.socket", _TlsSocket(stream)), poller, task, count)
     channel.address, channel.received = stream.address, stream.early_data
     return channel
 

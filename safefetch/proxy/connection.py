@@ -9,7 +9,6 @@ shutdown) is an exception in that coroutine, and `_fail` reports it.
 from __future__ import annotations
 
 import socket
-from dataclasses import dataclass, field
 from math import inf
 from time import monotonic
 
@@ -40,18 +39,20 @@ LINGER_SECONDS = 5.0
 QUIET_SECONDS = 1.0
 
 
-@dataclass(eq=False)
 class ProxyState:
-    """What the connections of one proxy have in common. A reload replaces the first two."""
+    """What the connections of one proxy have in common."""
 
-    authenticator: Authenticator
-    limits: Limits
-    log: DecisionLog
-    slots: Slots[ProxyConnection] = field(default_factory=Slots)
-    splicer: Splicer = field(default_factory=Splicer)
-    bytes_up: int = 0
-    bytes_down: int = 0
-    is_draining: bool = False
+    def __init__(self, log: DecisionLog) -> None:
+        self.log, self.splicer = log, Splicer()
+        self.slots: Slots[ProxyConnection] = Slots()
+        self.bytes_up = self.bytes_down = 0
+        self.is_draining = False
+
+    def configure(self, authenticator: Authenticator, limits: Limits, is_shared: bool) -> None:
+        """At the start, and on each reload."""
+        self.authenticator, self.limits = authenticator, limits.fitted()
+        self.caps_bytes = (limits.max_connection_bytes, limits.max_total_bytes) != (None, None)
+        self.slots.configure(self.limits, is_shared)
 
 
 class _Reloaded(Exception):
@@ -59,6 +60,12 @@ class _Reloaded(Exception):
 
 
 class ProxyConnection:
+    __slots__ = (
+        "_bytes", "_checks", "_connect", "_exchange", "_idle_servers", "_is_dialling",
+        "_is_transparent", "_peer", "_poller", "_request", "_requests", "_server", "_shared",
+        "_site", "_started", "_task", "_tunnel", "_url", "client",
+    )  # fmt: skip
+
     def __init__(
         self, sock: socket.socket, peer: str, shared: ProxyState, poller: Poller, first: bytes = b""
     ) -> None:
@@ -91,13 +98,19 @@ class ProxyConnection:
                     request = await self._next_request(deadline)
                     url, path, waived = self._admit(request)
                     if request.method == b"CONNECT":
-                        is_last = await self._serve_tunnel(request, url, waived)
-                    else:
-                        is_last = await self._serve_plain(request, url, path, waived)
-                    if is_last:
+                        server = await self._dial(url, may_forward=False)
+                        tunnel = self._open_tunnel(server, url, waived)
+                        report = self._allow if waived is None else None  # once is enough
+                        if await tunnel.judge_opening(shared.limits.header_seconds, report):
+                            break
+                        self._idle_servers.keep(url, server)  # plain requests follow
+                        self._server = None
+                    elif await self._serve_plain(request, url, path, waived):
                         break
                     self._end_request()
                     deadline = inf
+                if self._tunnel is not None:
+                    await self._tunnel.copy(shared.splicer)
             except Stop as stop:
                 if stop.error is None:
                     raise
@@ -145,6 +158,8 @@ class ProxyConnection:
         self._request = request
         checks = self._checks = shared.authenticator.find(self._credentials(), self._peer)
         if self._connect is not None:
+            if request.method == b"CONNECT":
+                raise BadMessage("it asks for a tunnel inside a tunnel")
             url = tunnel_destination(self._connect.target)
             self._site, path = site_inside_tunnel(request)
         elif request.method == b"CONNECT":
@@ -154,6 +169,8 @@ class ProxyConnection:
         self._url = url
         if checks is None:
             raise _needs_credentials(self._credentials())
+        if previous is None:
+            shared.bytes_up += self._bytes
         if checks is not previous:
             shared.slots.assign(self, checks.owner)
         if self._idle_servers and (checks is not previous or request.method == b"CONNECT"):
@@ -161,7 +178,7 @@ class ProxyConnection:
         waived = checks.admit(url)
         if self._site is not None:
             waived = checks.apply(check_site, url, self._site.name)
-        if shared.limits.caps_bytes:
+        if shared.caps_bytes:
             self._check_bytes()
         return url, path, waived
 
@@ -188,29 +205,20 @@ class ProxyConnection:
             self._count_download(len(server.received))
         return server
 
-    async def _serve_tunnel(self, request: RequestHead, url: Url, waived: Blocked | None) -> bool:
-        """Whether the connection is finished. If not, plain requests follow inside the tunnel."""
-        if self._connect is not None:
-            raise BadMessage("it asks for a tunnel inside a tunnel")
-        client, server = self.client, await self._dial(url, may_forward=False)
+    def _open_tunnel(self, server: Channel, url: Url, waived: Blocked | None) -> Tunnel:
+        client = self.client
         self._allow(waived)
         if not self._is_transparent:
             client.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
         client.received, self._requests.buffer = self._requests.buffer + client.received, b""
         assert self._checks is not None
-        self._connect, self._tunnel = request, Tunnel(client, server, url, self._checks)
-        report = self._allow if waived is None else None  # once is enough
-        if await self._tunnel.judge_opening(self._shared.limits.header_seconds, report):
-            await self._tunnel.copy(self._shared.splicer)
-            return True
-        self._idle_servers.keep(url, server)
-        self._server = None
-        return False
+        self._connect, self._tunnel = self._request, Tunnel(client, server, url, self._checks)
+        return self._tunnel
 
     async def _serve_plain(
         self, request: RequestHead, url: Url, path: bytes, waived: Blocked | None
     ) -> bool:
-        """Whether the connection is finished."""
+        """Whether it was the connection's last request."""
         site, may_forward = self._site or url, self._connect is None
         if site.scheme != "http":
             raise BadMessage("an https URL needs a CONNECT tunnel")
@@ -239,7 +247,6 @@ class ProxyConnection:
                 kept = self._server = self._exchange = None
         if exchange.is_upgraded:
             self._tunnel = Tunnel(self.client, server, url, checks)
-            await self._tunnel.copy(self._shared.splicer)
             return True
         if exchange.keeps_server and checks is self._checks and not exchange.is_last:
             self._idle_servers.keep(url, server)
@@ -247,8 +254,8 @@ class ProxyConnection:
         return exchange.is_last
 
     def _allow(self, waived: Blocked | None) -> None:
-        address = self._server.address if self._server else None
-        self._shared.log.allow(self._subject(), address, waived)
+        assert self._server is not None
+        self._shared.log.allow(self._subject(), self._server.address, waived)
 
     def _fail(self, error: Exception) -> None:
         """Report an error, and tell the client in whatever way is still open."""
@@ -337,17 +344,19 @@ class ProxyConnection:
     # Counting bytes and time
 
     def _count_upload(self, size: int) -> None:
-        self._shared.bytes_up += size
         self._bytes += size
-        if self._shared.limits.caps_bytes and self._url:  # a head is checked once it is read
-            self._check_bytes()
+        if self._checks is not None:  # or a stranger could spend everyone's max_total_bytes
+            shared = self._shared
+            shared.bytes_up += size
+            if shared.caps_bytes and self._url:  # a head is checked once it is read
+                self._check_bytes()
 
     def _count_download(self, size: int) -> None:
         self._shared.bytes_down += size
         self._bytes += size
         if self.client.has_ended:
             self._shared.slots.set_spare(self, False)
-        if self._shared.limits.caps_bytes and self._url:
+        if self._shared.caps_bytes and self._url:
             self._check_bytes()
 
     def _on_client_end(self) -> None:

@@ -8,8 +8,9 @@ from functools import partial
 from safefetch.http1.framing import LAST_CHUNK, BadMessage, as_chunk
 from safefetch.http1.requests import RequestHead, RequestParser
 from safefetch.http1.responses import ResponseHead, ResponseParser
+from safefetch.net.stream import READ_SIZE
 from safefetch.net.upstream import Upstream, check_forwarded, forwarding_headers
-from safefetch.proxy.channel import BULK_BYTES, SPLICE_BYTES, Channel, Splicer
+from safefetch.proxy.channel import BULK_BYTES, SMALL_READ_SIZE, SPLICE_BYTES, Channel, Splicer
 from safefetch.proxy.poller import Stop, next_event
 from safefetch.proxy.replies import ErrorReply
 from safefetch.rules.forwarding import passed_to_client
@@ -101,7 +102,7 @@ class PlainExchange:
             parser.buffer += client.take()
             data = parser.next_body()
             if self._request.fields.length is None:
-                client.reads_little = parser.has_tiny_chunks
+                client.read_size = SMALL_READ_SIZE if parser.has_tiny_chunks else READ_SIZE
                 data = as_chunk(data) if parser.in_body else as_chunk(data) + LAST_CHUNK
             if not data:
                 if client.has_ended:
@@ -126,7 +127,7 @@ class PlainExchange:
         except BadMessage as error:
             why = f"Rejected the response from {self._site.shown}: {error}."
             raise ErrorReply(502, "http_protocol_error", why) from None
-        self._server.reads_little = parser.has_tiny_chunks
+        self._server.read_size = SMALL_READ_SIZE if parser.has_tiny_chunks else READ_SIZE
         if self._is_chunking:
             body = as_chunk(body) if parser.in_body else as_chunk(body) + LAST_CHUNK
         elif self._status and self._is_unframed:

@@ -15,6 +15,8 @@ KEPT_SECONDS = 30.0
 
 
 class IdleServers(dict[Url, Channel]):
+    __slots__ = ()
+
     def keep(self, url: Url, server: Channel) -> None:
         if len(self) >= MAX_KEPT:
             self.pop(next(iter(self))).close()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from math import inf
 
 from safefetch.errors import PolicyError
@@ -58,11 +57,6 @@ class Limits:
                 kind = "a number of seconds" if is_time else "a whole number"
                 bound = "above 0" if least else "0 or more"
                 raise PolicyError(f"{field.name} must be {kind}, {bound}: not {value!r}")
-
-    @cached_property
-    def caps_bytes(self) -> bool:
-        """Whether either byte limit is set."""
-        return self.max_connection_bytes is not None or self.max_total_bytes is not None
 
     @property
     def tick_seconds(self) -> float:

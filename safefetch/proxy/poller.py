@@ -111,13 +111,15 @@ class SocketTask:
     The coroutine must catch everything that it raises, and every `Stop`.
     """
 
+    __slots__ = ("_coroutine", "_future", "wake_at")
+
     def __init__(self, coroutine: Coroutine[Any, Any, None]) -> None:
         self.wake_at = inf
         self._coroutine: Any = coroutine
         self._future: asyncio.Future[Any] | None = None
 
     def wake(self, stop: Stop | None = None) -> None:
-        if self._future is not None or self.wake_at < 0:  # it waits for that, or it has ended
+        if self._future is not None or self.wake_at < 0.0:  # it waits for that, or it has ended
             return
         try:
             awaited = self._coroutine.send(None) if stop is None else self._coroutine.throw(stop)

@@ -58,14 +58,11 @@ class Proxy:
         log: Callable[[Entry], object] | None = None,
     ) -> None:
         policy = Access() if policy is None else policy
-        self._access = policy if isinstance(policy, Access) else Access(policy)
         self._resolver, self._token = resolver, object()
-        self._shared = ProxyState(
-            Authenticator(self._access, resolver, self._token),
-            (limits or Limits()).fitted(),
-            DecisionLog(on_decision, log),
+        self._shared = ProxyState(DecisionLog(on_decision, log))
+        self._configure(
+            policy if isinstance(policy, Access) else Access(policy), limits or Limits()
         )
-        self._shared.slots.configure(self._shared.limits, self._access.is_shared)
         self._listeners: list[_Listener] = []
         self._poller: Poller | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -114,7 +111,7 @@ class Proxy:
             PolicyError: If a `Policy` is given to a proxy with named clients, or an `Access` leaves
                 the upstream proxy out. Nothing has then changed.
         """
-        old, shared = self._access, self._shared
+        old: Access = self._access
         if not isinstance(policy, Access):
             if old.needs_credentials:
                 raise PolicyError("each named client has its own policy, so reload with an Access")
@@ -123,11 +120,8 @@ class Proxy:
         for listener in self._listeners:
             if listener.destination is None:
                 access.check_listener(listener.socket)
-        shared.authenticator = Authenticator(access, self._resolver, self._token)
-        self._access = access
-        shared.limits = (limits or shared.limits).fitted()
-        shared.slots.configure(shared.limits, access.is_shared)
-        for connection in list(shared.slots.clients):
+        self._configure(access, limits or self._shared.limits)
+        for connection in list(self._shared.slots.clients):
             connection.review()
 
     async def aclose(self, grace_seconds: float = 0, *, clients_have_gone: bool = False) -> None:
@@ -174,6 +168,11 @@ class Proxy:
             labels = f'client="{client or ""}",decision="{decision}",reason={json.dumps(reason)}'
             series[f"safefetch_proxy_decisions_total{{{labels}}}"] = count
         return series
+
+    def _configure(self, access: Access, limits: Limits) -> None:
+        authenticator = Authenticator(access, self._resolver, self._token)
+        self._shared.configure(authenticator, limits, access.is_shared)
+        self._access = access
 
     def _accept(self, sock: socket.socket, peer: str, first: bytes) -> None:
         assert self._poller is not None

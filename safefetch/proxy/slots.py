@@ -27,15 +27,17 @@ class _Closable(Protocol):
 Occupant = TypeVar("Occupant", bound=_Closable)
 
 
-class _Tally(dict[str, int]):
+class _Tally:
     """A count for each client, forgotten at zero."""
 
-    total = 0
+    def __init__(self) -> None:
+        self.total = 0
+        self.of: dict[str, int] = {}
 
     def add(self, client: str, change: int) -> None:
         self.total += change
-        if count := self.pop(client, 0) + change:
-            self[client] = count
+        if count := self.of.pop(client, 0) + change:
+            self.of[client] = count
 
 
 class Slots(Generic[Occupant]):
@@ -59,11 +61,12 @@ class Slots(Generic[Occupant]):
 
     def assign(self, connection: Occupant, client: str | None) -> None:
         """Count a connection against a client. Raises `ErrorReply` if it has had its share."""
-        if self.clients[connection] != client:
+        if (before := self.clients[connection]) != client:
             if client is not None:
                 self._make_room_for(client, self._limits.max_connections_per_client)
                 self._connections.add(client, 1)
-            self.release(connection)
+            if before is not None or None in self._spare:
+                self.release(connection)
             self.clients[connection] = client
 
     def release(self, connection: Occupant) -> None:
@@ -100,10 +103,10 @@ class Slots(Generic[Occupant]):
             self._close_spare(next(filter(None, self._spare), None), full)
 
     def _make_room_for(self, client: str, most: float) -> None:
-        held = self._connections.get(client, 0)
+        held = self._connections.of.get(client, 0)
         if self._is_shared:
             left = self._limits.max_connections - self._connections.total - self._dials.total - 1
-            most = min(most, max(left * _HELD_PER_FREE, 2) - self._dials.get(client, 0))
+            most = min(most, max(left * _HELD_PER_FREE, 2) - self._dials.of.get(client, 0))
         if held >= most:
             why = "This client is at max_connections_per_client, or its share of max_connections."
             self._close_spare(client, ErrorReply(429, "connection_limit_reached", why))

@@ -12,7 +12,7 @@ from safefetch.proxy.channel import BULK_BYTES, Channel, Splicer
 from safefetch.proxy.checks import ClientChecks
 from safefetch.proxy.poller import Stop, next_event
 from safefetch.rules.client_hello import NOT_TLS, Hello, read_hello
-from safefetch.rules.tunnels import begins_request, check_hello
+from safefetch.rules.tunnels import TELLING_BYTES, begins_request, check_hello
 from safefetch.rules.url import Url
 
 ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"  # a fatal TLS alert
@@ -21,17 +21,23 @@ _Report = Callable[[Blocked], None] | None
 
 
 class Tunnel:
+    __slots__ = ("_checks", "_client", "_held", "_hello", "_opening", "_server", "_unread", "_url")
+
     def __init__(self, client: Channel, server: Channel, url: Url, checks: ClientChecks) -> None:
         self._client, self._server, self._url, self._checks = client, server, url, checks
         self._hello: Hello | None = None
         self._opening = b""  # the client's bytes, until they show what the tunnel carries
         self._held = b""  # those of them that have not been sent
+        self._unread = b""  # the start of what may be HTTP, when there were no host rules to apply
 
     def review(self, checks: ClientChecks) -> None:
         """Go on under a new policy, or raise `Blocked`."""
         self._checks = checks
         if self._hello is not None and checks.inspects_tunnels:
             checks.apply(check_hello, self._url, self._hello)
+            if self._unread and self._hides_hosts(checks):
+                why = "the tunnel was opened before the host rules, so its requests were not read."
+                raise self._url.refusal(Reason.TUNNEL_SERVER_NAME, why)
         elif self._hello is None and (self._opening != self._held or self._client.is_mid_stream):
             checks.apply(check_hello, self._url, NOT_TLS)
 
@@ -51,13 +57,13 @@ class Tunnel:
                     return False
                 if hello is not None:
                     self._check(hello, report)
-                if hello is not None or not self._checks.inspects_tunnels:
+                    server.write(self._held)
+                    self._hello, self._opening, self._held = hello, b"", b""
+                    return True
+                if not self._checks.inspects_tunnels:
                     server.is_mid_stream = True
                     server.write(self._held)
                     self._held = b""
-                if hello is not None:
-                    self._hello, self._opening = hello, b""
-                    return True
             is_late = monotonic() >= deadline
             if self._held and (is_late or client.has_ended):
                 why = "the tunnel stopped before it showed which site it leads to."
@@ -76,11 +82,12 @@ class Tunnel:
     async def copy(self, splicer: Splicer) -> None:
         """Until both sides have ended cleanly. If one is reset, so is the other."""
         client, server = self._client, self._server
+        client.is_mid_stream = server.is_mid_stream = True  # even no bytes can be a whole answer
+        client.sink, server.sink = server, client
         directions = (client, server), (server, client)
         while True:
             for source, sink in directions:
                 if source.received and not sink.backlog:
-                    sink.is_mid_stream = True
                     sink.write(data := source.take())
                     if len(data) >= BULK_BYTES:
                         source.splice = partial(splicer.move, source, sink)
@@ -99,12 +106,21 @@ class Tunnel:
                 sink.write_end()
             await next_event()
 
+    def _hides_hosts(self, checks: ClientChecks) -> bool:
+        policy = checks.policy  # in report mode, it enforces deny_hosts alone
+        can_refuse = policy is checks.stated_policy or bool(policy.deny_hosts)
+        return can_refuse and begins_request(policy, self._url, self._unread) is not False
+
     def _read_opening(self, data: bytes) -> Hello | None:
         """What the tunnel carries, or None until enough of it has come."""
         self._opening += data
         self._held += data
         hello = read_hello(self._opening)
-        if hello is not NOT_TLS or not self._checks.inspects_tunnels or self._client.is_mid_stream:
+        if hello is not NOT_TLS or self._client.is_mid_stream:
+            return hello
+        if not self._checks.inspects_tunnels:
+            if self._url.port == 80:
+                self._unread = self._opening[:TELLING_BYTES]
             return hello
         is_http = begins_request(self._checks.stated_policy, self._url, self._opening)
         return None if is_http is None else _PLAIN_HTTP if is_http else NOT_TLS

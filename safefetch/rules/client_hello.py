@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import re
 import struct
+from functools import lru_cache
 from typing import NamedTuple
 
 MAX_HELLO_BYTES = 32 * 1024
 _MAX_RECORDS = 64
+_MAX_RECORD_BYTES = 16 * 1024
 _HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME, _HOST_NAME = 22, 1, 0, 0
 _OTHER_RECORDS = (20, 21, 23)
 _read_extension_head = struct.Struct("!HH").unpack_from
+_pack_sizes = struct.Struct("!HI").pack  # a record's, then its message's type and size
 _NAME = re.compile(rb"[A-Za-z0-9._-]{1,254}")
 
 
@@ -31,7 +34,7 @@ def read_hello(data: bytes) -> Hello | None:
         if data[0] not in _OTHER_RECORDS or data[1:2] not in (b"", b"\x03"):
             return NOT_TLS
         return MALFORMED if len(data) > 1 else None  # a server may skip it and read a hello
-    if data[5:6] not in (b"", b"\x01") and data[1] != 3 and any(data[3:5]):
+    if len(data) > 5 and data[1] != 3 and data[5] != _CLIENT_HELLO and any(data[3:5]):
         return NOT_TLS  # MySQL and MongoDB begin with a length, whose first byte may be 22
     try:
         message = _first_message(data)
@@ -42,6 +45,9 @@ def read_hello(data: bytes) -> Hello | None:
 
 def _first_message(data: bytes) -> bytes | None:
     """The ClientHello, which may be split over several records."""
+    size = len(data) - 5
+    if 4 <= size < _MAX_RECORD_BYTES and data[3:9] == _pack_sizes(size, 1 << 24 | size - 4):
+        return data[5:]  # as nearly always, it is one record and nothing follows
     message, at = b"", 0
     for _ in range(_MAX_RECORDS):
         end = at + 5 + int.from_bytes(data[at + 3 : at + 5])
@@ -82,6 +88,7 @@ def _server_name(message: bytes) -> str | None:
     return names[0] if names else None
 
 
+@lru_cache(maxsize=1024)
 def _only_name(extension: bytes) -> str:
     name = extension[5:]
     prefix = (len(name) + 3).to_bytes(2) + bytes([_HOST_NAME]) + len(name).to_bytes(2)

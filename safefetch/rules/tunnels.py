@@ -15,7 +15,13 @@ from safefetch.rules.policy import Policy
 from safefetch.rules.url import Url, parse_url
 from safefetch.rules.verdicts import check_host_rules
 
-_METHOD = re.compile(rb"[\r\n]{0,16}(?!PRI )[A-Z-]{0,32}( |\Z)")  # PRI begins HTTP/2
+TELLING_BYTES = 256
+"""So many of a tunnel's first bytes always show whether it is HTTP."""
+
+# Wider than the grammar, since a request that some server would read must not pass unread.
+_REQUEST = re.compile(rb"\s*+(?:[A-Z-]++ |[!-~]++[ \t\v\f]++(?:[/*]|[A-Za-z]++://))")
+_PART_OF_REQUEST = re.compile(rb"\s*+[!-~]*+[ \t\v\f]*+[A-Za-z]*+:?/?")
+_HTTP2 = b"PRI * HTTP/2"
 
 
 def inspects_tunnels(policy: Policy) -> bool:
@@ -26,10 +32,16 @@ def inspects_tunnels(policy: Policy) -> bool:
 
 def begins_request(policy: Policy, url: Url, data: bytes) -> bool | None:
     """Whether a tunnel's first bytes are HTTP whose every Host is judged. None if too few."""
-    if "http" not in policy.allow_schemes or (method := _METHOD.match(data)) is None:
-        return False
     # On another port that may carry anything, "GET key" can as well be for Redis.
-    return (url.port == 80 or not _may_be_nameless(policy, url)) and (bool(method[1]) or None)
+    if "http" not in policy.allow_schemes or (url.port != 80 and _may_be_nameless(policy, url)):
+        return False
+    if _HTTP2.startswith(data[: len(_HTTP2)]):
+        return False if len(data) >= len(_HTTP2) else None
+    if _REQUEST.match(data):
+        return True
+    if _PART_OF_REQUEST.fullmatch(data[:TELLING_BYTES]):
+        return len(data) >= TELLING_BYTES or None
+    return False
 
 
 def check_hello(policy: Policy, url: Url, hello: Hello) -> None:

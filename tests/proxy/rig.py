@@ -155,8 +155,8 @@ class Running(Endpoint):
 class RawServer:
     """A listener whose connections the test drives by hand."""
 
-    def __init__(self, origins, label="raw"):
-        self.listener = origins.enter_context(socket.create_server((origins.PUBLIC, 0)))
+    def __init__(self, origins, label="raw", port=0):
+        self.listener = origins.enter_context(socket.create_server((origins.PUBLIC, port)))
         self.listener.settimeout(20)
         self.name, self.port = f"{label}.site.test", self.listener.getsockname()[1]
         self.url, self.origins = f"http://{self.name}:{self.port}", origins

@@ -8,7 +8,15 @@ import pytest
 from safefetch.proxy import Access, Client, Proxy
 from safefetch.proxy.local import ProxyThread
 from safefetch.proxy.tunnel import ACCESS_DENIED
-from tests.proxy.rig import Endpoint, credentials, is_cut, read_all, read_exactly, request
+from tests.proxy.rig import (
+    Endpoint,
+    RawServer,
+    credentials,
+    is_cut,
+    read_all,
+    read_exactly,
+    request,
+)
 from tests.rules.hellos import client_hello
 from tests.support.origin import BODY, CHUNKED, chunk, head, reply
 
@@ -53,6 +61,59 @@ def test_no_other_spelling_gets_past(start, policy, raw, first, status):
     sock.sendall(first[2:])
     assert sock.reply().status == status
     assert read_all(server) == b""
+
+
+@pytest.fixture
+def port_80(origins):
+    try:
+        return RawServer(origins, port=80)
+    except OSError:
+        pytest.skip("port 80 is taken, or needs a privilege")
+
+
+@pytest.mark.parametrize(
+    ("start_line", "status"),
+    [
+        (b"GET /", 403),
+        (b"\r\n" * 9 + b"GET /", 403),
+        (b"\r\n" * 500 + b"GET /", 403),
+        (b"get /", 403),
+        (b"RPC_IN_DATA /", 403),
+        (b"x1 http://other.test/", 403),
+        (b"PRI /", 403),
+        (b" GET /", 400),
+        (b"GET\t/", 400),
+        (b"A" * 40 + b" /", 400),
+    ],
+    ids=lambda value: repr(value)[-20:],
+)
+def test_no_odd_first_line_hides_a_denied_host(start, origins, port_80, start_line, status):
+    sock = start(origins.policy(deny_hosts=["other.test"])).tunnel(port_80)
+    sock.settimeout(5)
+    sock.sendall(start_line[:2])
+    time.sleep(0.02)
+    sock.sendall(start_line[2:] + b" HTTP/1.1\r\nHost: other.test\r\n\r\n")
+    assert sock.reply().status == status
+    assert read_all(port_80.accept()) == b""
+
+
+@pytest.mark.parametrize(
+    "first", [b"SSH-2.0-OpenSSH_9.2p1 Debian-2\r\n", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\0\1"]
+)
+def test_port_80_may_carry_another_protocol_under_deny_hosts(start, origins, port_80, first):
+    start(origins.policy(deny_hosts=["other.test"])).tunnel(port_80).sendall(first)
+    assert read_exactly(port_80.accept(), len(first)) == first
+
+
+@pytest.mark.parametrize("first", [b"G", request("/", "Host: a.test"), b"\0\1"])
+def test_a_reload_that_adds_host_rules_closes_http_that_was_not_read(
+    proxy, origins, port_80, first
+):
+    sock, server = proxy.tunnel(port_80), port_80.accept()
+    sock.sendall(first)
+    assert read_exactly(server, len(first)) == first
+    proxy.reload(origins.policy(deny_hosts=["other.test"]))
+    assert proxy.connections == (first == b"\0\1")
 
 
 def test_report_mode_reports_a_host(start, policy, site):

@@ -61,6 +61,16 @@ def test_a_tunnel_that_the_proxy_cuts_is_reset_on_both_sides(start, raw, limit):
     assert [read_until_reset(end) for end in ends] == [4, 4]
 
 
+@pytest.mark.parametrize("limit", [{"idle_seconds": 0.5}, {"max_connection_bytes": 200}])
+def test_a_cut_before_the_first_byte_of_an_answer_is_no_empty_answer(start, raw, limit):
+    client, server = start(**limit).tunnel(raw), raw.accept()
+    client.sendall(b"ask")
+    assert server.recv(3) == b"ask"
+    if "max_connection_bytes" in limit:
+        server.sendall(bytes(300))
+    assert read_until_reset(client) == 0
+
+
 @pytest.mark.parametrize("version", ["1.0", "1.1"])
 @pytest.mark.parametrize("is_reset", [False, True])
 @pytest.mark.parametrize("half_closes", [False, True])

@@ -11,7 +11,7 @@ from safefetch import PolicyError
 from safefetch.net import dial
 from safefetch.proxy import Access, Client, Limits, Proxy, server
 from safefetch.proxy.poller import Poller
-from tests.proxy.rig import Caller, credentials, is_cut
+from tests.proxy.rig import Caller, credentials, eventually, is_cut
 from tests.support.origin import BODY
 
 
@@ -122,3 +122,15 @@ def test_lookups_count_against_one_asker_across_reloads(
             assert sock.ask(site.url).body == BODY
         proxy.reload(access)
     assert len(askers) == count
+
+
+def test_a_stranger_cannot_spend_the_total_of_bytes(start, origins, site):
+    proxy = start(Access(clients=[Client("a", "a", origins.policy())]), max_total_bytes=50_000)
+    for _ in range(3):
+        with proxy.connect() as sock:
+            assert sock.ask(site.url, "Padding: " + "x" * 30_000).status == 407
+            sock.sendall(bytes(60_000))
+    eventually(lambda: proxy.connections == 0)
+    assert proxy.proxy.bytes_relayed == 0
+    assert proxy.ask(site.url, credentials("a", "a"), "Padding: " + "x" * 30_000).status == 200
+    assert proxy.proxy.bytes_relayed > 30_000

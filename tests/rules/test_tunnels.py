@@ -92,7 +92,7 @@ def test_https_alone_means_tls_alone():
         (LISTED, b"a.test:8080", b"\r\nM-SEARCH *", True),
         (LISTED, b"a.test:80", b"GE", None),
         (LISTED, b"a.test:80", b"PRI * HTTP/2.0", False),
-        (LISTED, b"a.test:80", b"SSH-2.0-x y", False),
+        (LISTED, b"a.test:80", b"SSH-2.0-x y\r\n", False),
         ({"allow_hosts": ["a.test:80"]}, b"a.test:80", b"GET /", True),
         ({"allow_hosts": ["a.test:6379"]}, b"a.test:6379", b"GET key", False),
         ({**LISTED, "allow_schemes": ["https"]}, b"a.test:443", b"GET /", False),

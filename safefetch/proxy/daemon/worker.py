@@ -53,6 +53,7 @@ def run_loop(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
     else:
         new_event_loop = asyncio.SelectorEventLoop
     gc.freeze()  # or each full collection would walk every module again
+    gc.set_threshold(20_000)  # a connection frees itself, so early collections find nothing
     with closing(log_to_stderr()), asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(main())
 
