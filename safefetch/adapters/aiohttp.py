@@ -77,7 +77,12 @@ class ClientSession(_MaySubclass, aiohttp.ClientSession):
         ValueError: A budget or the proxy's URL is not valid.
     """
 
-    ATTRS = aiohttp.ClientSession.ATTRS | {"_session_rules", "_has_own_timeout", "_usual_limits"}
+    ATTRS = aiohttp.ClientSession.ATTRS | {
+        "_session_rules",
+        "_has_base",
+        "_has_own_timeout",
+        "_usual_limits",
+    }
 
     @documented(SessionSettings)
     def __init__(
@@ -97,6 +102,7 @@ class ClientSession(_MaySubclass, aiohttp.ClientSession):
         if trust_env and settings.get("proxy") is None:
             settings["proxy"] = "env"
         self._session_rules = SessionRules(settings)
+        self._has_base = base_url is not None
         self._has_own_timeout = options.get("timeout") is not None
         # These are slow the first time, which is better spent before any deadline starts.
         context = context_for(settings.get("verify", True), settings.get("cert"))
@@ -130,7 +136,7 @@ class ClientSession(_MaySubclass, aiohttp.ClientSession):
             caps, timeout = self._limits(timeout, options)
         text = str(str_or_url)
         if isinstance(str_or_url, str):
-            str_or_url = text = as_browsers_read(text)
+            str_or_url = text = as_browsers_read(text, self._has_base)
         if len(text) > MAX_PATH_SEGMENTS:
             self._check_long_url(text)
         decodes = self.auto_decompress if auto_decompress is None else auto_decompress

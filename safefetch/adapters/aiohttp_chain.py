@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from collections.abc import Mapping
 from functools import lru_cache, partial
@@ -12,7 +13,7 @@ from typing import Any
 
 import httpx
 
-from safefetch.adapters.aiohttp_connector import ATTEMPT, CachingRoute
+from safefetch.adapters.aiohttp_connector import CachingRoute
 from safefetch.adapters.aiohttp_errors import connect_error, refusal
 from safefetch.adapters.aiohttp_protocol import Attempt
 from safefetch.adapters.aiohttp_response import BudgetedBody
@@ -40,6 +41,8 @@ _HANDSHAKE_HEADERS = frozenset(
     {b"upgrade", b"sec-websocket-key", b"sec-websocket-version", b"sec-websocket-extensions"}
 )
 _SOME_BODY = (b"",)  # the rules ask only whether there is one
+# A hop's own timers go first, since they know which step ran out of time.
+_MIDDLEWARE_GRACE = 0.25
 # All that the rules look at in a first request: its method, scheme, authority and headers, whether
 # it opens a WebSocket, and whether its response will be decoded.
 _Head = tuple[str, str, str, tuple[tuple[str, str], ...], bool, bool]
@@ -82,6 +85,7 @@ def _verdict(
         (name, decodable(value) if decodes and name.lower() == b"accept-encoding" else value)
         for name, value in hop.request.headers + handshake
     ]
+    hop = hop._replace(request=hop.request._replace(headers=[]))  # a response may outlive them
     return hop, None if kept == given else _as_text(kept)
 
 
@@ -107,16 +111,24 @@ class Chain:
     async def outermost(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
-        """Count a redirect that one of the caller's middlewares gave itself, as a cache would.
+        """Hold the caller's middlewares to the deadline, and count a redirect that they gave.
 
-        Unseen, it would make the next request a first one, which is sent the credentials.
+        One that retries may sleep for as long as a server tells it to. A cache's redirect, unseen,
+        would make the next request a first one, which is sent the credentials.
         """
         theirs, previous = request.url, self._redirected
-        response = await send(request)
+        left = self._deadline - monotonic() + _MIDDLEWARE_GRACE
+        try:
+            async with asyncio.timeout(None if left == inf else left) as timer:
+                response = await send(request)
+        except TimeoutError:
+            if not timer.expired():
+                raise
+            error = Budget(self._caps, _origin_of(theirs)).past_deadline(Phase.RECEIVE)
+            raise self._rules.reported(error) from None
         if response.status in REDIRECT_STATUSES and self._redirected is previous:
-            scheme = _HTTP_SCHEMES.get(theirs.scheme, theirs.scheme)
             try:
-                unseen = Request("GET", split_url(scheme, theirs.raw_authority, "/"), [])
+                unseen = Request("GET", _origin_of(theirs), [])
                 self._redirected = hop = self._rules.chain.hop(unseen, previous, self._caps)
             except Blocked as error:
                 raise self._rules.reported(error) from None
@@ -124,68 +136,64 @@ class Chain:
         return response
 
     async def innermost(
-        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+        self, request: Any, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
         """Judge a request as it will be sent, send it, and bound its response."""
-        rules = self._rules
         try:
-            hop = self._checked(request)
+            self.attempt = request.safefetch_attempt = attempt = self._checked(request)
         except Blocked as error:
-            raise rules.reported(error) from None
-        self.attempt = attempt = Attempt(hop, rules.route, rules.on_decision, self._follows)
-        # aiohttp keeps connections apart by this name, and one that has shown a client
-        # certificate must not carry a chain that has left its first origin.
-        request.server_hostname = hop.request.url.name if hop.has_left else None
-        setattr(request, ATTEMPT, attempt)
+            raise self._rules.reported(error) from None
         try:
-            if request.proxy is None and rules.route.upstreams is None:
+            if request.proxy is None and attempt.route.upstreams is None:
                 response = await send(request)
             else:
                 response = await self._send_by_proxy(request, send, attempt)
         except Exception as error:
             attempt.fail(error)
-        finally:
-            delattr(request, ATTEMPT)
         self._take(response, attempt)
         return response
 
-    def _checked(self, request: aiohttp.ClientRequest) -> Hop:
+    def _checked(self, request: aiohttp.ClientRequest) -> Attempt:
         """Apply the rules, and leave the request with the headers that they let through.
 
         The policy is left to `dial`: the pool is this session's alone, so a kept connection to a
         host and port has passed it.
         """
-        theirs, headers, previous = request.url, request.headers, self._redirected
+        rules, theirs, headers = self._rules, request.url, request.headers
         if self.authorization is not None:
             headers.setdefault(hdrs.AUTHORIZATION, self.authorization)
-        method, fields = request.method, tuple(headers.items())
         head = (
-            method,
+            request.method,
             theirs.scheme,
             theirs.raw_authority,
-            fields,
+            tuple(headers.items()),
             self._is_websocket,
             self._decodes,
         )
-        if previous is None:
-            hop, kept = self._rules.first_verdict(head)
-            origin = hop.request.url
-            url = Url(*origin[:5], theirs.raw_path_qs, *origin[6:])
-            budget = Budget(self._caps, url)
-            budget.deadline = self._deadline  # a middleware may have waited, or be retrying
-            hop = Hop(Request(method, url, []), budget, 1, False, hop.stripped)
+        if (previous := self._redirected) is None:
+            hop, kept = rules.first_verdict(head)
         else:
             has_body = bool(request.body and request.body.size != 0)
-            hop, kept = _verdict(self._rules.chain, head, theirs.raw_path_qs, previous, has_body)
-            url = hop.request.url
-        if request.server_hostname not in (None, url.name, url.host) and not hop.has_left:
-            why = "its server_hostname names another host than its URL."
-            raise url.refusal(Reason.UNSAFE_REQUEST, why)
-        hop.budget.until(Phase.POOL)  # nothing is sent once the deadline has passed
+            hop, kept = _verdict(rules.chain, head, theirs.raw_path_qs, previous, has_body)
+        attempt = Attempt(
+            hop, theirs, self._caps, self._deadline, rules.route, rules.on_decision, self._follows
+        )
+        if hop.has_left:
+            # aiohttp keeps connections apart by this name, and one that has shown a client
+            # certificate must not carry a chain that has left its first origin.
+            request.server_hostname = hop.request.url.name
+        elif request.server_hostname is not None:
+            url = attempt.hop.request.url
+            if request.server_hostname not in (url.name, url.host):
+                why = "its server_hostname names another host than its URL."
+                raise url.refusal(Reason.UNSAFE_REQUEST, why)
+            request.server_hostname = None
+        if monotonic() >= self._deadline:
+            raise attempt.hop.budget.past_deadline(Phase.POOL)
         if kept is not None:
             headers.clear()
             headers.extend(kept)
-        return hop
+        return attempt
 
     async def _send_by_proxy(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType, attempt: Attempt
@@ -221,24 +229,22 @@ class Chain:
                 raise connect_error(error, request) from error
         return response
 
-    def _take(self, response: aiohttp.ClientResponse, attempt: Attempt) -> None:
+    def _take(self, response: Any, attempt: Attempt) -> None:
         """Note a response's place in the chain, and put its body under the budgets."""
-        hop, status, headers = attempt.hop, response.status, response.headers
-        if status in REDIRECT_STATUSES:
-            self._redirected = hop
+        status, headers, body = response.status, response.headers, response.content
+        if is_redirect := status in REDIRECT_STATUSES:
+            self._redirected = attempt.hop
         elif status == 101 and not self._is_websocket:
             response.close()
             why = "The server switched protocols, which nothing asked for"
             raise aiohttp.ClientResponseError(response.request_info, (), status=101, message=why)
         if hdrs.SET_COOKIE in headers:
-            self._note_cookies(response, hop)
-        ours: Any = response
-        ours.address, ours.stripped_headers = attempt.address, hop.stripped
+            self._note_cookies(response, attempt.hop)
+        response.address, response.stripped_headers = attempt.address, attempt.verdict.stripped
         coded = self._decodes and hdrs.CONTENT_ENCODING in headers
         codings = content_codings(_joined(headers.getall(hdrs.CONTENT_ENCODING))) if coded else []
-        body = response.content
-        is_whole = body.is_eof() and attempt.refusal is None
-        if is_whole and not (codings and body.total_bytes) and _spend(hop.budget, body):
+        is_whole, size = body.is_eof() and attempt.refusal is None, body.total_bytes
+        if is_whole and not (codings and size) and attempt.spend(size, is_redirect):
             return  # all here, and nothing to decode
         response.content = BudgetedBody(response, attempt, codings)
 
@@ -258,14 +264,8 @@ def proxy_setting(proxy: str | URL, auth: Any, headers: Any = None) -> httpx.Pro
     return httpx.Proxy(str(proxy), headers=meant)
 
 
-def _spend(budget: Budget, body: aiohttp.StreamReader) -> bool:
-    """Charge for a body that has all arrived, if it fits."""
-    size = body.total_bytes
-    if size > budget.received.left or size > budget.decoded.left:
-        return False
-    budget.received.left -= size
-    budget.decoded.left -= size
-    return True
+def _origin_of(url: URL) -> Url:
+    return split_url(_HTTP_SCHEMES.get(url.scheme, url.scheme), url.raw_authority, "/")
 
 
 def _as_text(headers: RawHeaders) -> list[tuple[str, str]]:

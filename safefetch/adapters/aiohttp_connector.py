@@ -37,9 +37,6 @@ with needs_extra("aiohttp"):
     from aiohttp.connector import Connection
     from aiohttp.tracing import Trace
 
-ATTEMPT = "safefetch_attempt"
-"""The attribute of a request that holds its `Attempt` while it is being sent."""
-
 # A loop's clock is coarse, and what tells the deadline from a timeout is that it has passed.
 _TIMER_DELAY = 0.02
 _DNS_CACHE_SECONDS = 10  # as in aiohttp
@@ -99,6 +96,26 @@ class CachingRoute(Route):
         return answers
 
 
+class _ConnectTimeout:
+    """What `BaseConnector` reads of a timeout, and only when it has no kept connection.
+
+    It also brings the attempt to `_create_connection`. The request cannot, as a middleware may be
+    sending it twice at once.
+    """
+
+    __slots__ = ("attempt", "given")
+    ceil_threshold = inf
+
+    def __init__(self, attempt: Attempt, given: aiohttp.ClientTimeout) -> None:
+        self.attempt, self.given = attempt, given
+
+    @property
+    def connect(self) -> float:
+        """It covers the wait for the pool, so it ends at the deadline."""
+        seconds = seconds_until(self.attempt.deadline) + _TIMER_DELAY
+        return min(seconds, self.given.connect or seconds)
+
+
 class GuardedConnector(aiohttp.BaseConnector):
     """Serves only requests that the session's rules have passed."""
 
@@ -106,23 +123,19 @@ class GuardedConnector(aiohttp.BaseConnector):
         super().__init__(**pool_settings)
         self._context = context
 
-    async def connect(
-        self, req: aiohttp.ClientRequest, traces: list[Trace], timeout: aiohttp.ClientTimeout
-    ) -> Connection:
-        attempt: Attempt | None = getattr(req, ATTEMPT, None)
+    async def connect(self, req: Any, traces: list[Trace], timeout: Any) -> Connection:
+        """The innermost middleware has just left the attempt on the request."""
+        attempt: Attempt | None = getattr(req, "safefetch_attempt", None)
         if attempt is None:
             raise RuntimeError("This connector serves only a safefetch.aiohttp.ClientSession.")
-        # aiohttp's `connect` timeout covers the wait for the pool, so it ends at the deadline.
-        seconds = seconds_until(attempt.hop.budget.deadline) + _TIMER_DELAY
-        seconds = min(seconds, timeout.connect or seconds)
-        timeout = aiohttp.ClientTimeout(None, seconds, None, timeout.sock_connect, inf)
+        req.safefetch_attempt, timeout = None, _ConnectTimeout(attempt, timeout)
         connection = await super().connect(req, traces, timeout)
         protocol: Any = connection.protocol
         is_kept = protocol.attempt is not attempt
         protocol.serve(attempt)
         if is_kept:
             try:
-                report_allow(attempt.on_decision, attempt.hop.request.url, protocol.address)
+                report_allow(attempt.on_decision, attempt.verdict.request.url, protocol.address)
             except BaseException:
                 connection.close()
                 raise
@@ -130,20 +143,25 @@ class GuardedConnector(aiohttp.BaseConnector):
         return connection
 
     async def _create_connection(
-        self, req: aiohttp.ClientRequest, traces: list[Trace], timeout: aiohttp.ClientTimeout
+        self, req: aiohttp.ClientRequest, traces: list[Trace], timeout: Any
     ) -> LimitedProtocol:
         """The method that aiohttp's manual has every connector provide."""
         try:
-            return await self._open(req, traces, timeout.sock_connect or None)
+            return await self._open(
+                req, timeout.attempt, traces, timeout.given.sock_connect or None
+            )
         except Blocked:
             raise
         except httpx.RequestError as error:
             raise connect_error(error, req) from error
 
     async def _open(
-        self, request: aiohttp.ClientRequest, traces: list[Trace], timeout: float | None
+        self,
+        request: aiohttp.ClientRequest,
+        attempt: Attempt,
+        traces: list[Trace],
+        timeout: float | None,
     ) -> LimitedProtocol:
-        attempt: Attempt = getattr(request, ATTEMPT)
         url, budget, route = attempt.hop.request.url, attempt.hop.budget, copy(attempt.route)
         assert isinstance(route, CachingRoute)
         attempt.phase, route.traces = Phase.CONNECT, traces

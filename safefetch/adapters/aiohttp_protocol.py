@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
+from functools import cached_property
 from math import inf
 from time import monotonic
 from typing import Any, NoReturn
@@ -16,7 +17,7 @@ from safefetch.errors import Blocked, Phase, Reason, needs_extra
 from safefetch.http1.framing import FREE_PER_CHUNK
 from safefetch.net.dial import Route
 from safefetch.net.runtimes import seconds_until
-from safefetch.rules.budget import MAX_FRAMING_BYTES
+from safefetch.rules.budget import MAX_FRAMING_BYTES, Budget, Caps
 from safefetch.rules.chain import REDIRECT_STATUSES, Hop, redirected
 from safefetch.rules.url import MAX_URL_LENGTH, Url
 
@@ -25,6 +26,7 @@ with needs_extra("aiohttp"):
     from aiohttp.client_proto import ResponseHandler
     from aiohttp.http import RawResponseMessage
     from multidict import CIMultiDict, CIMultiDictProxy
+    from yarl import URL
 
 MAX_PATH_SEGMENTS = 256
 # What aiohttp and a browser read alike: printable ASCII, with no userinfo and no backslash.
@@ -40,19 +42,52 @@ def check_path(url: Url) -> None:
 
 
 class Attempt:
-    """One request on the wire: what the connector must know of it, and what came back."""
+    """One request on the wire: what the connector must know of it, and what came back.
+
+    `verdict` is the hop that the rules gave. A first request shares it with every other that has
+    the same head, so its target and budget are not this request's; those of `hop` are.
+    """
 
     address: str | None = None
     phase = Phase.POOL
-    wire_bytes = 0
     body: aiohttp.StreamReader | None = None  # as it is sent, once the final head has come
     refusal: Blocked | None = None  # why the connection was cut, if we cut it
+    wire_bytes = 0
+    bytes_without_body = 0  # since the body last grew
 
     def __init__(
-        self, hop: Hop, route: Route, on_decision: OnDecision | None, follows_redirects: bool
+        self,
+        verdict: Hop,
+        url: URL,
+        caps: Caps,
+        deadline: float,
+        route: Route,
+        on_decision: OnDecision | None,
+        follows_redirects: bool,
     ) -> None:
-        self.hop, self.route, self.on_decision = hop, route, on_decision
-        self.follows_redirects = follows_redirects
+        self.verdict, self._url, self._caps, self.deadline = verdict, url, caps, deadline
+        self.route, self.on_decision, self.follows_redirects = route, on_decision, follows_redirects
+
+    @cached_property
+    def hop(self) -> Hop:
+        """Made on demand, since a small response on a kept connection never needs it."""
+        if (verdict := self.verdict).number > 1:
+            return verdict
+        url = verdict.request.url._replace(target=self._url.raw_path_qs)
+        budget = Budget(self._caps, url)
+        budget.deadline = self.deadline  # a middleware may have waited, or be retrying
+        return verdict._replace(request=verdict.request._replace(url=url), budget=budget)
+
+    def spend(self, size: int, is_redirect: bool) -> bool:
+        """Charge for a body that has all arrived, if it fits."""
+        if self.verdict.number == 1 and not is_redirect:  # nothing else draws on its budget
+            return (limit := self._caps.budget_bytes) is None or size <= limit
+        budget = self.hop.budget
+        if size > budget.received.left or size > budget.decoded.left:
+            return False
+        budget.received.left -= size
+        budget.decoded.left -= size
+        return True
 
     def fail(self, error: Exception) -> NoReturn:
         """Raise what the caller should see for an error, and report it if it is a refusal."""
@@ -94,7 +129,7 @@ class LimitedProtocol(ResponseHandler):
         An alarm that is set too early is left to ring, since a timer for each request is slow.
         """
         self.attempt = attempt
-        if (deadline := attempt.hop.budget.deadline) < self._alarm_at:
+        if (deadline := attempt.deadline) < self._alarm_at:
             if self._alarm is not None:
                 self._alarm.cancel()
             loop, self._alarm_at = asyncio.get_running_loop(), deadline
@@ -102,25 +137,33 @@ class LimitedProtocol(ResponseHandler):
 
     def _ring(self) -> None:
         attempt, self._alarm_at = self.attempt, inf
-        if self.upgraded or (attempt.body is not None and attempt.body.is_eof()):
+        if attempt.body is not None and attempt.body.is_eof():  # a WebSocket's 101 included
             return
-        if monotonic() < attempt.hop.budget.deadline:
+        if monotonic() < attempt.deadline:
             self.serve(attempt)
         else:
             self._cut(attempt.hop.budget.past_deadline(Phase.RECEIVE))
 
     def data_received(self, data: bytes) -> None:
         attempt = self.attempt
-        if not data and attempt.body is not None and attempt.body.is_eof():
-            return None  # each read wakes the parser, which has nothing left to do
-        # Judged before the parser takes more, since by then it has finished with the last piece.
-        if data and attempt.wire_bytes > MAX_FRAMING_BYTES and not self.upgraded:
-            # aiohttp does not count chunks, but each holds at least one byte.
-            body_bytes = attempt.body.total_bytes if attempt.body else 0
-            if attempt.wire_bytes > MAX_FRAMING_BYTES + body_bytes * (1 + FREE_PER_CHUNK):
+        body_bytes = attempt.body.total_bytes if attempt.body else 0
+        if not data:
+            if attempt.body is not None and attempt.body.is_eof():
+                return None  # each read wakes the parser, which has nothing left to do
+        elif attempt.wire_bytes > MAX_FRAMING_BYTES and not self.upgraded:
+            # Judged before the parser takes more, since by then it has finished with the last
+            # piece. aiohttp does not count chunks, but each holds at least one byte. That allowance
+            # must not be spent on one run of trailers, which the parser would keep in memory.
+            allowed = MAX_FRAMING_BYTES + body_bytes * (1 + FREE_PER_CHUNK)
+            if attempt.wire_bytes > allowed or attempt.bytes_without_body > MAX_FRAMING_BYTES:
                 return self._cut(attempt.hop.budget.out_of_framing())
         attempt.wire_bytes += len(data)
-        return super().data_received(data)
+        super().data_received(data)
+        if attempt.body is not None and attempt.body.total_bytes > body_bytes:
+            attempt.bytes_without_body = 0
+        else:
+            attempt.bytes_without_body += len(data)
+        return None
 
     def feed_data(self, data: tuple[Any, aiohttp.StreamReader], size: int = 0) -> None:
         """Take each head from the parser."""
@@ -137,13 +180,14 @@ class LimitedProtocol(ResponseHandler):
         return super().feed_data(data, size)
 
     def connection_lost(self, exc: BaseException | None) -> None:
-        """aiohttp would take a reset, or damaged TLS, for the end of a body that has no length."""
         if self._alarm is not None:
             self._alarm.cancel()
-        if exc is not None and (body := self.attempt.body) is not None and not body.is_eof():
-            message = f"The connection was lost before the end of the body: {exc}"
-            body.set_exception(aiohttp.ClientPayloadError(message))
+        if exc is not None:
+            # aiohttp would take a reset, or damaged TLS, for the end of a body that has no length.
+            self._fail_body(f"The connection was lost before the end of the body: {exc}")
         super().connection_lost(exc)
+        # After a malformed chunk aiohttp tells the reader nothing, and it would wait for ever.
+        self._fail_body("The body's framing is malformed.")
 
     def close(self) -> None:
         """At once: asyncio would keep the socket until the server had read all of an upload."""
@@ -151,6 +195,16 @@ class LimitedProtocol(ResponseHandler):
             super().close()  # a WebSocket's last frames are still to be sent
         else:
             self.abort()
+
+    def abort(self) -> None:
+        """Closing the session is not the end of a body that has no length, either."""
+        self._fail_body("The connection was closed before the end of the body.")
+        super().abort()
+
+    def _fail_body(self, message: str) -> None:
+        body = self.attempt.body
+        if body is not None and not body.is_eof() and body.exception() is None:
+            body.set_exception(aiohttp.ClientPayloadError(message))
 
     def _cut(self, error: Blocked | None) -> None:
         self.attempt.refusal = self.attempt.refusal or error

@@ -49,7 +49,10 @@ class TlsTransport(asyncio.Transport):
         self._socket_side.pause_reading()
 
     def resume_reading(self) -> None:
-        self._socket_side.resume_reading()
+        if any(layer.has_ended for layer in self._layers):
+            self._socket_side.abort()
+        else:
+            self._socket_side.resume_reading()
 
     def is_reading(self) -> bool:
         return self._socket_side.is_reading()
@@ -101,7 +104,8 @@ class TlsProtocol(asyncio.BufferedProtocol):
             self._socket_side.write(reply)
         if data:
             self._protocol.data_received(data)
-        if has_ended:
+        # A paused parser still holds some of the body, so then the end waits for `resume_reading`.
+        if has_ended and self._socket_side.is_reading():
             self._socket_side.abort()
 
     def eof_received(self) -> None:

@@ -130,7 +130,7 @@ class GuardedClient:
         def build_request(self, method, url, *, cookies=None, **options):
             """Build a request as httpx does, from any URL that `check_url` would pass."""
             if isinstance(url, str):
-                url = as_browsers_read(url)
+                url = as_browsers_read(url, has_base=bool(self.base_url.raw_host))
             try:
                 request = super().build_request(method, url, **options)
             except UnicodeError:

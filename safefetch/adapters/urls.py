@@ -14,14 +14,18 @@ _PLAIN = re.compile(
     r"https?://(?:[a-z0-9_-]++\.)*+[a-z][a-z0-9_-]*+(?::\d{1,5})?"
     r"(?:/[^\0-\x1f\x7f\\?#]*+)?(?:[?#][^\0-\x1f\x7f]*+)?(?<! )"
 )
+_NAMES_A_HOST = re.compile(r"https?://[^/]", re.IGNORECASE)
 
 
-def as_browsers_read(text: str) -> str:
+def as_browsers_read(text: str, has_base: bool = False) -> str:
     """An absolute http or https URL in a form that every parser reads as `check_url` did.
 
-    Anything else, a relative URL included, comes back as it is.
+    Anything else, a relative URL included, comes back as it is. To a client that `has_base`, text
+    such as `https:a.test` is a path, and reading it as a host would send the base's keys there.
     """
     if text.startswith("/") or _PLAIN.fullmatch(text):
+        return text
+    if has_base and not _NAMES_A_HOST.match(text):
         return text
     try:
         url = parse_url(text)

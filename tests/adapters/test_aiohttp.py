@@ -16,7 +16,7 @@ import uvloop
 from aiohttp import web
 from yarl import URL
 
-from safefetch import Blocked, is_retryable
+from safefetch import Blocked, Policy, is_retryable
 from safefetch.aiohttp import ClientSession
 from safefetch.proxy import local_proxy
 from safefetch.rules.cookies import MAX_PER_DOMAIN
@@ -448,6 +448,66 @@ async def test_a_bad_tls_record_is_not_the_end_of_the_body(start, www, size):
 
     with pytest.raises(aiohttp.ClientError):
         await get(start(), www.serve(head(CLOSE), b"half", 0.05, damage))
+
+
+async def test_trailers_cannot_spend_what_a_large_body_earned_for_its_chunks(start, www):
+    trailers = b"X: %s\r\n" % (b"a" * 100_000) * 20
+    url = www.serve(head(CHUNKED) + chunk(bytes(1_000_000)) + b"0\r\n" + trailers + b"\r\n")
+    with refused("too_much_framing"):
+        await get(start(), url)
+
+
+async def test_a_malformed_chunk_ends_the_read(start, www):
+    async with start().get(www.serve(head(CHUNKED) + chunk(BODY), 0.2, b"zz\r\n", 9)) as response:
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await asyncio.wait_for(response.read(), 5)
+
+
+async def test_closing_the_session_is_not_the_end_of_a_body(start, www):
+    session = start()
+    response = await session.get(www.serve(head(CLOSE) + BODY, 9))
+    await session.close()
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await response.read()
+
+
+async def test_a_whole_body_is_read_though_tls_ends_while_the_parser_is_paused(start, www):
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(head(CHUNKED) + chunk(bytes(4096)) * 3 + chunk(b""))
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1", 0, ssl=server_context()) as server:
+        url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        session = start(policy=Policy(allow_networks=["127.0.0.1"]), read_bufsize=1024)
+        async with session.get(url) as response:
+            await asyncio.sleep(0.05)
+            assert await response.read() == bytes(3 * 4096)
+
+
+async def test_the_deadline_ends_a_middleware_that_obeys_retry_after(start, www):
+    async def retry(request, send):
+        await asyncio.sleep(int((await send(request)).headers["Retry-After"]))
+
+    url = www.serve(reply(b"", "Retry-After: 9", status=503))
+    with ends_within(5), refused("deadline"):
+        await get(start(middlewares=[retry], budget_seconds=0.2), url)
+
+
+async def test_a_middleware_may_send_one_request_twice_at_once(start, www):
+    async def hedge(request, send):
+        first, second = await asyncio.gather(send(request), send(request))
+        assert await second.read() == BODY
+        return first
+
+    assert await get(start(middlewares=[hedge], limit=1, force_close=True), www.url) == BODY
+
+
+@pytest.mark.parametrize("prefix", ["https:", "https:/", "https:\\\\"])
+async def test_what_aiohttp_reads_as_a_path_stays_on_the_base_url(start, origins, www, prefix):
+    other = origins.start("other", tls=True)
+    await get(start(base_url=www.url), other.url.replace("https://", prefix))
+    assert (len(www.requests), other.connections) == (1, 0)
 
 
 async def test_no_server_can_fill_the_jar(start, www):
