@@ -2,7 +2,7 @@
 
 The two look alike to a transport, yet only the first may carry the API key to a new origin, and
 the wrappers between client and transport hide the difference: a cache answers a hop itself, and
-a copy drops what we wrote on the request. So there are three sources, in order of precision:
+a copy drops what we wrote on the request. So there are four sources, in order of precision:
 
 1. The client's redirect loop, found on the call stack. It has the client's own request and every
    redirect so far, whatever the wrappers did.
@@ -10,6 +10,8 @@ a copy drops what we wrote on the request. So there are three sources, in order 
    budgets, and is all there is when the caller follows `next_request` by hand.
 3. The redirects that this transport handed out, for a wrapper that sends a new request from
    another thread or task. They are matched by URL, so in doubt a key is held back.
+4. The loops of other threads and tasks, for such a wrapper beneath a cache that answered the
+   redirect itself. They are matched by URL too.
 """
 
 from __future__ import annotations
@@ -20,17 +22,18 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple
 
-from safefetch.adapters.redirects import ChainRules, Link, callers_named, uncacheable
+from safefetch.adapters.call_stacks import callers_named, calls_anywhere
+from safefetch.adapters.redirects import ChainRules, Link, uncacheable
 from safefetch.adapters.urls import split_url
 from safefetch.client.exchange import Exchange
 from safefetch.errors import Blocked
 from safefetch.rules.budget import Caps
-from safefetch.rules.chain import Hop, Request, is_redirect
+from safefetch.rules.chain import Hop, Request, is_redirect, leaves_origin
 from safefetch.rules.headers import RawHeaders
 from safefetch.rules.url import Url
 
 CHAIN_KEY = "safefetch.chain"
-# Private to httpx and httpx2. If it changes, the other two sources still hold the key back.
+# Private to httpx and httpx2. If it changes, the second and third sources still hold the key back.
 _LOOP_NAME = "_send_handling_redirects"
 _MAX_PENDING = 1024
 _PENDING_SECONDS = 300
@@ -63,8 +66,8 @@ class Step(NamedTuple):
 class HttpxChains:
     """Places each request that one transport is given in its chain."""
 
-    def __init__(self, rules: ChainRules) -> None:
-        self._rules = rules
+    def __init__(self, rules: ChainRules, is_async: bool) -> None:
+        self._rules, self._is_async = rules, is_async
         self._pending: deque[_Pending] = deque(maxlen=_MAX_PENDING)
 
     def begin(self, given: Any, request: Request) -> Step:
@@ -87,6 +90,9 @@ class HttpxChains:
             previous = pending.link.follow()
         try:
             hop = self._rules.hop(request, previous, caps)
+            if not (has_client or hop.has_left) and (left := self._origin_left(request.url)):
+                previous = self._rules.hop(Request("GET", left, []), previous, caps)
+                hop = self._rules.hop(request, previous, caps)
         except Blocked:
             self._put_back(pending)
             raise
@@ -125,6 +131,17 @@ class HttpxChains:
         timeouts = extensions.get("timeout")
         longest = max(filter(None, timeouts.values()), default=None) if timeouts else None
         return self._rules.caps_for(longest, extensions)
+
+    def _origin_left(self, url: Url) -> Url | None:
+        """Another origin, from which a client in some thread or task is being led to `url`."""
+        for names in calls_anywhere(_LOOP_NAME, self._is_async):
+            history = names.get("history") if names.get("follow_redirects") else None
+            with suppress(Blocked):  # another client's URL may be one that we refuse
+                if history and _page(read_url(names["request"].url)) == _page(url):
+                    for _, earlier in _redirected(history):
+                        if leaves_origin(earlier, url):
+                            return earlier
+        return None
 
     def _take_pending(self, url: Url) -> _Pending | None:
         page, now = _page(url), monotonic()

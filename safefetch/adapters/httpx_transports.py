@@ -37,7 +37,7 @@ class Transport:
     def __init__(self, **options: Unpack[TransportOptions]) -> None:
         """Make a transport. An unknown keyword raises `TypeError`."""
         self._guard = Guard(options)
-        self._chains = HttpxChains(self._guard.rules)
+        self._chains = HttpxChains(self._guard.rules, isinstance(self, AsyncTransport))
 
     def _begin(self, request: Any) -> Step:
         """Check a request against the rules of its chain."""

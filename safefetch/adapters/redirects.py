@@ -7,10 +7,8 @@ the rest, and `Link` is what an adapter leaves on a request to find that hop aga
 
 from __future__ import annotations
 
-import sys
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from types import FrameType
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from safefetch.rules.budget import Budget, Caps
@@ -124,15 +122,3 @@ def uncacheable(hop: Hop, target: Url | None, headers: RawHeaders) -> RawHeaders
         return headers
     kept = [header for header in headers if header[0].lower() != b"cache-control"]
     return [*kept, (b"Cache-Control", b"no-store")]
-
-
-def callers_named(name: str) -> Iterator[Mapping[str, Any]]:
-    """The local variables of each function of this name on the call stack, innermost first.
-
-    A client's redirect loop is the one place that knows a chain whatever stands beneath it.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == name:
-            yield frame.f_locals
-        frame = frame.f_back

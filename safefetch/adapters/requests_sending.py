@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 import httpx
 
 from safefetch import errors
-from safefetch.adapters.redirects import ChainRules, Link, callers_named, uncacheable
+from safefetch.adapters.call_stacks import callers_named
+from safefetch.adapters.redirects import ChainRules, Link, uncacheable
 from safefetch.adapters.requests_errors import for_retry
 from safefetch.adapters.requests_response import RawResponse
 from safefetch.adapters.urls import split_url

@@ -32,7 +32,8 @@ def context_for(verify: Verify, cert: Certificate | None = None) -> ssl.SSLConte
         times = tuple([os.stat(file).st_mtime_ns for file in files[:2] if file])
         return _build(_Recipe(_trust_store(verify), files, times))
     if files:
-        verify.load_cert_chain(*files)
+        # It could not be taken out again, so any origin that a redirect led to would be offered it.
+        raise TypeError("cert= would stay in the context given as verify=; give verify= a path")
     return verify
 
 

@@ -60,7 +60,7 @@ def later_hop(
     budget.url = request.url
     if number > budget.caps.max_hops:
         raise budget.out_of_hops()
-    leaves = _leaves(previous.request.url, request.url)
+    leaves = leaves_origin(previous.request.url, request.url)
     if leaves and request.body:
         why = "the redirect to it would send the request's body to another origin."
         raise request.url.refusal(Reason.BODY_REPLAY, why)
@@ -72,7 +72,7 @@ def as_changed(hop: Hop, request: Request) -> Hop:
     """The hop after other code, such as a tracer, has had its request and may have changed it."""
     headers = [header for header in request.headers if header[0].lower() != b"host"]
     credentials = hop.sends_credentials
-    if _leaves(hop.request.url, request.url):
+    if leaves_origin(hop.request.url, request.url):
         request = request._replace(headers=headers)
         return later_hop(hop, request, send_credentials=credentials, is_retry=True)
     # Those that passed once stay: a server's cookies go further than the caller's.
@@ -142,7 +142,8 @@ def _location(base: Url, headers: RawHeaders) -> Url:
     return url._replace(userinfo="", fragment=url.fragment or base.fragment)
 
 
-def _leaves(old: Url, new: Url) -> bool:
+def leaves_origin(old: Url, new: Url) -> bool:
+    """Whether a redirect goes to another origin. The move from http to https does not count."""
     move = (old.scheme, old.port, new.scheme, new.port)
     is_upgrade = move == ("http", 80, "https", 443)
     return old.host != new.host or (move[:2] != move[2:] and not is_upgrade)

@@ -1,6 +1,7 @@
 """An API key stays with its origin, whatever stands between the client and the transport."""
 
 import asyncio
+import contextlib
 import importlib
 import sqlite3
 import time
@@ -25,7 +26,7 @@ from tests.adapters.wrappers import (
     Wrapper,
     wrapped_client,
 )
-from tests.support.origin import BODY, redirect, reply
+from tests.support.origin import BODY, client_context, redirect, reply
 from tests.support.refusals import refused
 
 KEY = {"X-Api-Key": "k"}
@@ -48,6 +49,7 @@ STACKS = [
     [Elsewhere, AddsAQuery],
     [CachesRedirects, Elsewhere, Rebuilds],
 ]
+HIDING = [[CachesEveryRedirect, Elsewhere], [Elsewhere, CachesEveryRedirect, Rebuilds, AddsAQuery]]
 
 
 def names(value):
@@ -77,7 +79,7 @@ def make(origins):
     return client
 
 
-@pytest.mark.parametrize("wrappers", STACKS, ids=names)
+@pytest.mark.parametrize("wrappers", STACKS + HIDING, ids=names)
 @pytest.mark.parametrize("kind", OURS + STOCK)
 def test_a_key_follows_no_redirect_and_goes_where_the_caller_sends_it(
     make, api, other, kind, wrappers
@@ -140,6 +142,37 @@ def test_our_clients_hold_even_under_a_wrapper_that_hides_everything(make, api, 
             client.post(api.serve(redirect(other.url, status=307)), content=b"private")
     assert all(response.is_success for response in responses)
     assert keys(other) == [None] * 3
+
+
+@pytest.mark.anyio
+async def test_a_stream_is_found_in_its_own_task_when_a_cache_was_filled_earlier(
+    origins, api, other
+):
+    inner = Elsewhere(httpx, safefetch.AsyncSafeTransport(**origins.settings()))
+    cache = CachesEveryRedirect(httpx, inner)
+    cache.kept[httpx.URL(api.url)] = other.url
+    async with (
+        httpx.AsyncClient(transport=cache, headers=KEY, follow_redirects=True) as client,
+        client.stream("GET", api.url) as response,
+    ):
+        assert await response.aread() == BODY
+    assert (keys(api), keys(other)) == ([], [None])
+
+
+@pytest.mark.parametrize("kind", [safefetch.SafeTransport, safefetch.Client])
+def test_a_certificate_is_not_loaded_into_the_callers_context(kind):
+    with pytest.raises(TypeError, match="would stay in the context"):
+        kind(verify=client_context(), cert="client.pem")
+
+
+@pytest.mark.parametrize("start", ["http:", "http:/", "http:///", "http:\\\\", " http://"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_what_httpx_reads_as_a_path_stays_on_the_base_url(origins, api, other, family, start):
+    stock, ours = FAMILIES[family]
+    client = ours.Client(**origins.settings(), base_url=api.url, headers=KEY)
+    with client, contextlib.suppress(stock.InvalidURL):  # httpx2 takes none without a host
+        client.get(other.url.replace("http://", start))
+    assert other.connections == 0
 
 
 @pytest.mark.parametrize("wrappers", STACKS, ids=names)
