@@ -104,7 +104,8 @@ class Channel:
         if self.backlog or self.is_mid_stream:
             reset_on_close(self.socket)
         self.socket.close()
-        self.has_ended = True
+        self.descriptor = -1  # the number may be another client's in a moment
+        self.has_ended = self.is_broken = True
         del self.count, self.on_end, self.sink, self.splice  # cycles, else left to the collector
 
     def on_ready(self, events: int) -> None:

@@ -263,7 +263,7 @@ class ProxyConnection:
         self._shared.log.fail(self._subject(), error, reply)
         if self._is_transparent and (self._tunnel or not self._connect):
             self.client.is_mid_stream = True  # it may speak any protocol, so it can only be reset
-        if self.client.is_mid_stream:
+        if self.client.is_mid_stream or self.client.sink:  # lingering would swallow an upload
             raise Stop
         if request is None:
             self.client.write(reply.encode(b"", with_body=True))
@@ -402,6 +402,7 @@ class ProxyConnection:
     def _end_request(self) -> None:
         if self._server is not None:
             self._server.close()
+        self.client.sink = self.client.splice = None  # what it still sends is for nobody
         self._request = self._url = self._site = self._server = self._exchange = self._tunnel = None
 
 

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import resource
+import select
+import socket
 import sys
 
 import pytest
@@ -11,7 +13,7 @@ from safefetch import PolicyError
 from safefetch.net import dial
 from safefetch.proxy import Access, Client, Limits, Proxy, server
 from safefetch.proxy.poller import Poller
-from tests.proxy.rig import Caller, credentials, eventually, is_cut
+from tests.proxy.rig import Caller, RawServer, credentials, eventually, is_cut, read_exactly
 from tests.support.origin import BODY
 
 
@@ -134,3 +136,21 @@ def test_a_stranger_cannot_spend_the_total_of_bytes(start, origins, site):
     assert proxy.proxy.bytes_relayed == 0
     assert proxy.ask(site.url, credentials("a", "a"), "Padding: " + "x" * 30_000).status == 200
     assert proxy.proxy.bytes_relayed > 30_000
+
+
+def test_the_rest_of_a_cut_upload_never_reaches_the_next_connection(start, origins, raw):
+    other = RawServer(origins, "other")
+    proxy = start()
+    uploader, server = proxy.tunnel(raw), raw.accept()
+    server.shutdown(socket.SHUT_WR)  # so that only the upload is left to cut
+    assert uploader.recv(1) == b""
+    for _ in range(5):  # reads this large are spliced
+        proxy.call(uploader.sendall, bytes(60_000))
+        assert len(read_exactly(server, 60_000)) == 60_000
+    proxy.reload(origins.policy(deny_hosts=[raw.name]))
+    # Enough of them that one takes the descriptor of the server that was closed.
+    ends = [end for _ in range(4) for end in (proxy.tunnel(other), other.accept())]
+    uploader.sendall(b"secret")
+    eventually(lambda: uploader.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))  # it is told
+    eventually(lambda: proxy.connections == 4)
+    assert select.select(ends, [], [], 0.1)[0] == []
