@@ -99,9 +99,6 @@ class SafeAdapter(HTTPAdapter):
         has_own_proxy = self.settings.get("proxy") is not None
         if proxies and not has_own_proxy and (proxy := select_proxy(request.url or "", proxies)):
             changes["proxy"] = prepend_scheme_if_needed(proxy, "http")
-        trust = changes.get("verify", self.settings.get("verify", True))
-        if cert and not isinstance(trust, bool | str | os.PathLike):
-            raise TypeError("cert= would stay in the context given as verify=; load it yourself")
         try:
             engine = self._guard.engine_with(changes)
         except ValueError as error:

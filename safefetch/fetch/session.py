@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Awaitable, Mapping
 from copy import copy
 from typing import Any
@@ -41,10 +40,6 @@ class Session:
     """Settings and an engine. It keeps nothing from one fetch to the next but connections."""
 
     def __init__(self, pool: Pool, settings: Options) -> None:
-        if settings.get("cert") and not isinstance(
-            settings.get("verify", True), bool | str | os.PathLike
-        ):
-            raise TypeError("cert= would stay in the context given as verify=; load it yourself")
         self._plan = _DEFAULT_PLAN.overridden(settings)
         self.engine = Engine(settings, pool)
 

@@ -102,7 +102,7 @@ def test_a_client_certificate_stays_at_the_first_origin(fetch, origins, ca_file,
 
 
 def test_cert_never_changes_a_shared_context(origins):
-    with pytest.raises(TypeError, match="load it yourself"):
+    with pytest.raises(TypeError, match="would stay in the context"):
         safe_fetch("https://www.site.test", **origins.settings(cert="client.pem"))
 
 
