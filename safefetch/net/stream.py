@@ -6,6 +6,7 @@ import errno
 import mmap
 import os
 import socket
+import sys
 import threading
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -18,6 +19,7 @@ BULK_READ_SIZE = 256 * 1024
 # A read may complete a TLS record that an earlier one began, once in each of two layers.
 _DECRYPTION_SLACK = 64 * 1024
 _READS_BETWEEN_CHECKPOINTS = 16
+_IS_WINDOWS = sys.platform == "win32"
 
 
 class _Scratch(threading.local):
@@ -120,6 +122,9 @@ class SocketStream(Stream):
         try:
             if self._is_closed:
                 pass
+            elif _IS_WINDOWS and (soon := monotonic() + 1) < until:
+                with suppress(TimeUp):  # there neither shutdown() nor Ctrl-C ends a select()
+                    await self._runtime.wait((self.socket,), writing, soon)
             elif writing:
                 await self._runtime.wait((self.socket,), True, until)
             else:

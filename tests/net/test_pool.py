@@ -30,7 +30,7 @@ from tests.support.origin import (
     redirect,
     reply,
 )
-from tests.support.refusals import refused, wait_until
+from tests.support.refusals import ends_within, refused, wait_until
 
 ONE = httpx.Limits(max_connections=1)
 RESPONSES = {
@@ -253,12 +253,12 @@ def test_a_cancelled_handshake_closes_its_socket(origins):
 
 @pytest.mark.anyio
 async def test_closing_a_response_under_its_reader_is_an_error_not_an_end(origins, www):
-    url = www.serve(head("Connection: close"), BODY, 10)
+    url = www.serve(head("Connection: close"), BODY, 20)
     async with AsyncFetcher(**origins.settings()) as fetcher, fetcher.stream(url) as response:
         reader = asyncio.create_task(response.aread())
         await asyncio.sleep(0.05)
         await response.aclose()
-        with pytest.raises(httpx.ReadError):
+        with ends_within(10), pytest.raises(httpx.ReadError):
             await reader
 
 
