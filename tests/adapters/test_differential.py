@@ -10,6 +10,7 @@ import pytest
 import safefetch
 import safefetch.httpx2
 from tests.support.origin import CHUNKED, GZIP, HANG_UP, chunk, head, redirect, reply
+from tests.support.refusals import wait_until
 
 CHALLENGE = 'WWW-Authenticate: Digest realm="r", nonce="n"'
 EVENTS = [head(CHUNKED), chunk(b"data: 1\n\n"), 0.01, chunk(b"data: 2\n\n"), chunk(b"")]
@@ -68,6 +69,7 @@ def observe(family, transport, origin, call):
             outcome = (*status, r.headers.raw, r.content, r.text, r.num_bytes_downloaded)
         except family.HTTPError as error:
             outcome = (type(error), error.request.url)
+    wait_until(lambda: origin.requests)  # a timeout may end the call before the server has read it
     seen = [(s.method, s.target, s.raw_headers, s.body) for s in origin.requests]
     return outcome, seen, list(map(repr, hooks)), dict(client.cookies)
 

@@ -15,6 +15,7 @@ from requests.auth import HTTPDigestAuth
 from safefetch.requests import SafeAdapter, Session
 from tests.adapters.test_differential import SCRIPTS as HTTPX_SCRIPTS
 from tests.support.origin import CHUNKED, GZIP, HANG_UP, chunk, head, redirect, reply
+from tests.support.refusals import wait_until
 
 LONG = bytes(range(256)) * 1000
 SCRIPTS = {
@@ -152,6 +153,8 @@ def observe(session, origin, ca_file, call):
                 outcome = (*status, list(r.headers.items()), *body)
         except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
             outcome = OSError if type(error) is FileNotFoundError else type(error)
+    if outcome is requests.ReadTimeout:  # it may come before the server has read the request
+        wait_until(lambda: origin.requests)
     seen = [
         (s.method, s.target, [h for h in s.raw_headers if h[0] != b"Accept-Encoding"], s.body)
         for s in origin.requests
