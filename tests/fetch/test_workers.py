@@ -211,6 +211,7 @@ on_linux = pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs 
 
 
 @on_linux
+@pytest.mark.unix
 def test_idle_connections_give_way_when_descriptors_run_out(origins):
     plain = origins.start()
     program = f"""{PROGRAM}
