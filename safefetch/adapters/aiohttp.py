@@ -77,12 +77,7 @@ class ClientSession(_MaySubclass, aiohttp.ClientSession):
         ValueError: A budget or the proxy's URL is not valid.
     """
 
-    ATTRS = aiohttp.ClientSession.ATTRS | {
-        "_session_rules",
-        "_has_base",
-        "_has_own_timeout",
-        "_usual_limits",
-    }
+    ATTRS = aiohttp.ClientSession.ATTRS | {"_session_rules", "_has_base", "_usual_limits"}
 
     @documented(SessionSettings)
     def __init__(
@@ -103,7 +98,6 @@ class ClientSession(_MaySubclass, aiohttp.ClientSession):
             settings["proxy"] = "env"
         self._session_rules = SessionRules(settings)
         self._has_base = base_url is not None
-        self._has_own_timeout = options.get("timeout") is not None
         # These are slow the first time, which is better spent before any deadline starts.
         context = context_for(settings.get("verify", True), settings.get("cert"))
         decodable()
@@ -170,7 +164,7 @@ class ClientSession(_MaySubclass, aiohttp.ClientSession):
 
     def _limits(self, timeout: Any, options: dict[str, Any]) -> tuple[Caps, aiohttp.ClientTimeout]:
         """A call's budgets, which are taken out of `options`, and its timeout."""
-        is_own = timeout is not _NOT_GIVEN or self._has_own_timeout
+        is_own = timeout is not _NOT_GIVEN or self.timeout is not aiohttp.client.DEFAULT_TIMEOUT
         if timeout is _NOT_GIVEN:
             timeout = self.timeout
         elif not isinstance(timeout, aiohttp.ClientTimeout):

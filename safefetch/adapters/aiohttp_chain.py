@@ -144,7 +144,7 @@ class Chain:
         except Blocked as error:
             raise self._rules.reported(error) from None
         try:
-            if request.proxy is None and attempt.route.upstreams is None:
+            if not request.proxy and attempt.route.upstreams is None:
                 response = await send(request)
             else:
                 response = await self._send_by_proxy(request, send, attempt)
@@ -202,7 +202,7 @@ class Chain:
         url, route, token = attempt.hop.request.url, self._rules.route, ""
         given = request.url, request.headers, request.proxy, request.proxy_headers
         own_proxy = None
-        if request.proxy is not None and route.upstreams is None:
+        if request.proxy and route.upstreams is None:
             own_proxy = proxy_setting(request.proxy, request.proxy_auth, request.proxy_headers)
             attempt.route = route = route.through(parse_upstreams(own_proxy, resolves=False))
         request.proxy = None

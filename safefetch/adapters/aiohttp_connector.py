@@ -169,7 +169,7 @@ class GuardedConnector(aiohttp.BaseConnector):
             await route.judge_proxy(url, budget, budget.until(Phase.LOOKUP, timeout))
         context = self._context_for(request, attempt) if url.scheme == "https" else None
         on_allow = partial(report_allow, attempt.on_decision)
-        backend = Backend(route, RUNTIME, budget, on_allow, whole=request.proxy is not None)
+        backend = Backend(route, RUNTIME, budget, on_allow, whole=bool(request.proxy))
         opened = await backend.connect_tcp(url.host, url.port, timeout)
         layers = [opened.stream] if isinstance(opened.stream, TlsStream) else []  # to a proxy
         if context is not None:

@@ -49,6 +49,8 @@ class TlsTransport(asyncio.Transport):
         self._socket_side.pause_reading()
 
     def resume_reading(self) -> None:
+        if self._socket_side.is_reading():  # aiohttp calls this after every read
+            return
         if any(layer.has_ended for layer in self._layers):
             self._socket_side.abort()
         else:

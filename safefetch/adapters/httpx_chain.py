@@ -47,7 +47,7 @@ def read_url(url: Any) -> Url:
 class _Pending(NamedTuple):
     """A redirect that was handed out."""
 
-    page: str
+    page: int
     link: Link
     deadline: float  # its chain's
     expires: float
@@ -74,7 +74,7 @@ class HttpxChains:
         """`given` is httpx's or httpx2's, and `request` is our form of it. Raises `Blocked`."""
         owner, history = _client_loop(given)
         is_the_clients = owner is given or (owner is not None and owner.url == given.url)
-        pending = None if is_the_clients else self._take_pending(request.url)
+        pending = None if is_the_clients else self._take_pending(_page(request.url))
         has_client = owner is not None
         if not has_client or pending is not None:
             owner = given
@@ -84,6 +84,7 @@ class HttpxChains:
         previous = None
         if link or history:
             previous = self._rules.previous_hop(owner, link, _redirected(history), caps)
+            self._take_pending(None)  # or the URLs of chains that are over would pile up
         if pending is not None and previous is None:
             # The match may be the caller's own request, which an old deadline must not refuse.
             pending.link.is_followed = monotonic() >= pending.deadline
@@ -143,8 +144,9 @@ class HttpxChains:
                             return earlier
         return None
 
-    def _take_pending(self, url: Url) -> _Pending | None:
-        page, now = _page(url), monotonic()
+    def _take_pending(self, page: int | None) -> _Pending | None:
+        """The oldest redirect to a page. Those that were followed or have expired are dropped."""
+        now = monotonic()
         for pending in self._pending.copy():
             is_over = pending.link.is_followed or now > pending.expires
             if is_over or pending.page == page:
@@ -195,6 +197,6 @@ def _redirect_target(request: Any, headers: RawHeaders) -> Url | None:
         return None
 
 
-def _page(url: Url) -> str:
-    """Without the query, to which a wrapper may add."""
-    return url.origin + url.target.partition("?")[0]
+def _page(url: Url) -> int:
+    """Without the query, to which a wrapper may add. A hash, as a server chooses the length."""
+    return hash(url.origin + url.target.partition("?")[0])

@@ -8,10 +8,11 @@ from functools import lru_cache
 from safefetch.errors import Blocked
 from safefetch.rules.url import Url, parse_url
 
+_OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 # Every client reads these as a browser does. They go through untouched, since a browser's
-# escaping would break a signed URL. A host that ends in a number may be an odd form of address.
+# escaping would break a signed URL. Any other host that ends in a number may be an odd address.
 _PLAIN = re.compile(
-    r"https?://(?:[a-z0-9_-]++\.)*+[a-z][a-z0-9_-]*+(?::\d{1,5})?"
+    rf"https?://(?:(?:[a-z0-9_-]++\.)*+[a-z][a-z0-9_-]*+|(?:{_OCTET}\.){{3}}{_OCTET})(?::\d{{1,5}})?"
     r"(?:/[^\0-\x1f\x7f\\?#]*+)?(?:[?#][^\0-\x1f\x7f]*+)?(?<! )"
 )
 _NAMES_A_HOST = re.compile(r"https?://[^/]", re.IGNORECASE)

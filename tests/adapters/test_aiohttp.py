@@ -510,6 +510,16 @@ async def test_what_aiohttp_reads_as_a_path_stays_on_the_base_url(start, origins
     assert (len(www.requests), other.connections) == (1, 0)
 
 
+async def test_an_empty_proxy_is_none(start, www):
+    assert await get(start(), www.url, proxy="") == BODY
+
+
+@pytest.mark.filterwarnings("ignore:read_timeout is deprecated")
+async def test_the_older_name_for_a_timeout_is_kept_to(start, www):
+    with ends_within(5), pytest.raises(TimeoutError):
+        await get(start(read_timeout=0.1), www.serve(9))
+
+
 async def test_no_server_can_fill_the_jar(start, www):
     session = start()
     for batch in range(10):

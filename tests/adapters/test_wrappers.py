@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import gc
 import importlib
 import sqlite3
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import hishel
@@ -293,6 +295,23 @@ def test_an_auth_flow_may_call_another_origin_after_a_redirect(origins, api, oth
     with safefetch.Client(**origins.settings(), auth=LogsIn()) as client:
         client.get(api.serve(redirect(other.url)))
     assert (keys(other), other.requests[0].body) == (["k"], b"password")
+
+
+@pytest.mark.parametrize("follows", [True, False])
+def test_long_redirects_are_not_kept_in_memory(make, api, follows):
+    long_page = api.serve(reply(), path="/" + "a" * 30_000)
+    url = api.serve(redirect(long_page))
+    with make("httpx-sync-stock", []) as client:
+        client.get(url)
+        tracemalloc.start()
+        try:
+            for _ in range(40):
+                client.get(url, follow_redirects=follows)
+            api.requests.clear()
+            gc.collect()
+            assert tracemalloc.get_traced_memory()[0] < 600_000
+        finally:
+            tracemalloc.stop()
 
 
 def test_an_old_redirect_does_not_time_out_a_new_request(origins, api, other):
