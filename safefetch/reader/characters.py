@@ -93,8 +93,8 @@ def _is_spelling(before: str, run: str, after: str) -> bool:
 
 def one_line(text: str, report: Callable[[str, str], None] = lambda _kind, _run: None) -> str:
     """`text` as a title or a label: seen characters only, on one line."""
-    if not (text.isascii() and text.isprintable()):
+    if not text.isascii() or text.encode().translate(None, _PLAIN_ASCII):
         text = without_unseen(text, report)
-    elif "  " not in text:
-        return text.strip()
+    elif "\n" not in (text := text.strip()) and "\t" not in text and "  " not in text:
+        return text
     return " ".join(text.split())

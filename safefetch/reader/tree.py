@@ -90,7 +90,10 @@ class Element:
 
     def own_text(self) -> str:
         """The text directly inside it, seen or not."""
-        return "".join([child for child in self.children if isinstance(child, str)])
+        children = self.children
+        if len(children) == 1 and isinstance(children[0], str):
+            return children[0]
+        return "".join([child for child in children if isinstance(child, str)])
 
     def label(self) -> str:
         """The text that stands for an element with no content: a picture's, or a field's."""
@@ -132,9 +135,16 @@ class Elements(list[Element]):
 
     def tagged(self, *tags: str, or_having: Iterable[str] = ()) -> list[Element]:
         """Those with one of `tags` or of the attributes `or_having`, in document order."""
-        groups = [self.by_tag.get(tag, ()) for tag in tags]
-        groups += [self.by_attribute.get(name, ()) for name in or_having]
+        groups = [self.by_tag[tag] for tag in tags if tag in self.by_tag]
+        groups += [self.by_attribute[name] for name in or_having if name in self.by_attribute]
+        if len(groups) == 1:
+            return groups[0].copy()
         return sorted(set().union(*groups), key=attrgetter("index"))
+
+    def release(self) -> None:
+        """Undo the tree's cycles. Freeing it then costs half of what the collector would take."""
+        for element in self:
+            element.children.clear()
 
 
 def parse(html: str, *, scripting: bool) -> Elements:

@@ -32,6 +32,7 @@ _MAY_HAVE_FALLBACK = _WITH_FALLBACK | {"object"}
 _PICTURES = {"canvas", "iframe", "img", "object", "picture", "svg", "video"}
 _SVG_TEXT = {"a", "text", "textpath", "tspan"}
 _CONCEALING = {"display", "visibility", "opacity"}
+_REMOVING = {"animation-name", "content-visibility", "display"}
 _FOLDING = {"content-visibility", "height", "max-height"}
 
 
@@ -120,9 +121,18 @@ class Visibility:
                 is_removed
                 or self._is_removed.get(each)
                 or each.tag in ("script", "style")
+                or self._removes_itself_in_every_view(each)
                 or all(appearance.removed for appearance in self._appearances(each))
             )
         return is_removed
+
+    def _removes_itself_in_every_view(self, element: Element) -> bool:
+        """Whether that is plain from its own style, which spares judging its ancestors again."""
+        if element.parent is None or self._appearance(element.parent).removed:
+            return False
+        if self._appearance(element).removed in ("opacity", "size"):  # these depend on ancestors
+            return False
+        return self._cascade.is_constant(element, _REMOVING)
 
     def display(self, element: Element) -> str:
         """The `display` that the page gives it, if any, in the first view that shows it."""

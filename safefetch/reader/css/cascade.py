@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from functools import cached_property
 from itertools import count
 from math import inf
@@ -15,7 +15,7 @@ import tinycss2  # type: ignore[import-untyped]
 from safefetch.reader.css import media
 from safefetch.reader.css.index import Index
 from safefetch.reader.css.matching import Selector
-from safefetch.reader.css.media import INTERACTING_VIEWS, VIEWS, View
+from safefetch.reader.css.media import ALL_VIEWS, INTERACTING_VIEWS, VIEWS, View
 from safefetch.reader.css.properties import Declaration, parse_declarations
 from safefetch.reader.css.screening import may_matter, worth_parsing
 from safefetch.reader.css.selectors import InvalidSelector, SelectorParser
@@ -76,6 +76,8 @@ class Cascade:
         self._depth = 0  # of the rule that is being read
         self._layers: dict[tuple[tuple[float, ...], str], int] = {}
         self._parsed: dict[str, list[Declaration]] = {}
+        # A sheet repeats its selectors for each screen size.
+        self._selectors: dict[Hashable, tuple[list[Selector], bool]] = {}
         self._conditions: set[frozenset[View]] = set()
         self._keyframes: dict[str, list[str]] = defaultdict(list)
         self._animated: dict[str, set[str]] = {}
@@ -132,6 +134,21 @@ class Cascade:
             tuple([attributes.get(name) for name in hints]) if hints else None,
         )
 
+    def is_constant(self, element: Element, names: Container[str]) -> bool:
+        """Whether the properties in `names` depend on neither the view nor a variable."""
+        groups = [(self._parse(element.get("style")), True)]
+        for block in self._blocks.get(element, ()):
+            groups.append((self._declarations(block), block.views == ALL_VIEWS))
+        return (
+            all(
+                is_in_all_views and not each.shorthand
+                for declarations, is_in_all_views in groups
+                for each in declarations
+                if each.name in names
+            )
+            and "display" not in element.attributes
+        )  # in a drawing, it is a declaration too
+
     def declared(self, element: Element, view: View) -> dict[str, Declaration]:
         """The winning declaration for each property that is set on `element`."""
         hints = _HINTS_BY_TAG.get(element.tag)
@@ -139,8 +156,8 @@ class Cascade:
         inline = element.attributes.get("style")
         if not (hints or blocks or inline):
             return {}
-        winners = {each.name: each for each in self._hinted(element, hints or {})}
-        ranked = sorted((b for b in blocks or () if view in b.views), key=lambda block: block[:3])
+        winners = {each.name: each for each in self._hinted(element, hints)} if hints else {}
+        ranked = sorted([b for b in blocks or () if view in b.views])  # no two have one `order`
         own = self._parse(inline) if inline else []
         important = []
         for block in ranked:
@@ -148,6 +165,8 @@ class Cascade:
                 winners[declaration.name] = declaration
                 if declaration.important:
                     important.append((block.layer, declaration))
+        if not (own or important):
+            return winners
         winners.update((each.name, each) for each in own)
         # Among important declarations the order of layers is reversed.
         important.sort(key=lambda pair: pair[0], reverse=True)
@@ -203,11 +222,12 @@ class Cascade:
             self._read_rules(rules, _Context(element.scope, views))
 
     def _read_rules(self, rules: Iterable[tuple[str, str | None]], context: _Context) -> None:
+        index = self.index
         for head, body in rules:
             try:
                 if head[:1] == "@":
                     self._read_at_rule(head, body or "", context)
-                elif body and (selectors := worth_parsing(head, self.index)):
+                elif body and (selectors := worth_parsing(head, index)):
                     self._read_style_rule(selectors, body, context)
             except RecursionError:  # browsers, too, give up on a rule this deep
                 continue
@@ -223,7 +243,7 @@ class Cascade:
         elif name in ("media", "container"):
             query = _CONTAINER_NAME.sub("", prelude) if name == "container" else prelude
             if views := context.views & media.views_matching(query):
-                self._read_block(body, context._replace(views=views))
+                self._read_block(body, _Context(context.scope, views, *context[2:]))
         elif name == "supports" and media.is_supported(prelude):
             self._read_block(body, context)
         elif name == "scope" and (roots := significant(tokenize(prelude))[:1]):
@@ -242,20 +262,33 @@ class Cascade:
     def _read_style_rule(self, selector_list: list[str], body: str, context: _Context) -> None:
         if "{" not in body and not may_matter(selector_list, body):
             return
-        parser = SelectorParser(self.index, context.parents, bool(context.interacting))
-        try:
-            selectors = parser.parse(selector_list)
-        except InvalidSelector:
-            return
-        if parser.saw_interaction and context.interacting is None:
+        selectors, saw_interaction = self._parse_selectors(selector_list, context)
+        if saw_interaction and context.interacting is None:
             for interacting, views in (
                 (False, context.views - INTERACTING_VIEWS),
                 (True, context.views & INTERACTING_VIEWS),
             ):
                 either = context._replace(views=views, interacting=interacting)
                 self._read_style_rule(selector_list, body, either)
+        elif "{" not in body and "@" not in body:
+            for selector in selectors:
+                self._apply(selector, body, context)
         elif any(all(compound.candidates for compound in s.compounds) for s in selectors):
             self._read_block(body, context._replace(parents=selectors))
+
+    def _parse_selectors(self, texts: list[str], context: _Context) -> tuple[list[Selector], bool]:
+        """The selectors, or none if one is invalid, and whether they depend on interaction."""
+        key = bool(context.interacting), *texts
+        if not context.parents and key in self._selectors:
+            return self._selectors[key]
+        parser = SelectorParser(self.index, context.parents, bool(context.interacting))
+        try:
+            parsed = parser.parse(texts), parser.saw_interaction
+        except InvalidSelector:
+            parsed = [], False
+        if not context.parents:
+            self._selectors[key] = parsed
+        return parsed
 
     def _read_block(self, body: str, context: _Context) -> None:
         for selector in context.parents:

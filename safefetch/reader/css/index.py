@@ -56,7 +56,9 @@ class Index:
         """Those with this class."""
         if name not in self._by_class:
             groups = self._groups_by_class.get(f".{name}", ())
-            self._by_class[name] = sorted(chain.from_iterable(groups), key=_position)
+            self._by_class[name] = (
+                groups[0] if len(groups) == 1 else sorted(chain(*groups), key=_position)
+            )
         return self._by_class[name]
 
     def class_test(self, name: str) -> Callable[[Element], bool]:

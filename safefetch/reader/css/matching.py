@@ -58,13 +58,22 @@ class Selector:
     specificity: int = 0
     pseudo_element: str = ""
     _reached: dict[tuple[int, Element], bool] = field(default_factory=dict)
+    _selected: list[Element] | None = None
 
     def select(self) -> list[Element]:
         """The elements that match, in document order."""
+        if self._selected is None:
+            self._selected = self._select()
+        return self._selected
+
+    def _select(self) -> list[Element]:
         if not all([compound.candidates for compound in self.compounds]):  # noqa: C419
             return []
         if len(self.compounds) == 1:
-            return list(filter(self.compounds[0].accepts, self.compounds[0].candidates))
+            passing: Iterable[Element] = self.compounds[0].candidates
+            for test in self.compounds[0].tests:
+                passing = list(filter(test, passing))
+            return list(passing)
         found = list(filter(self.matches, self._candidates()))
         self._reached.clear()
         return found
@@ -90,8 +99,9 @@ class Selector:
 
     def _matches_at(self, number: int, element: Element) -> bool:
         compound = self.compounds[number]
-        if not compound.accepts(element):
-            return False
+        for test in compound.tests:
+            if not test(element):
+                return False
         if number == 0:
             return True
         step = _STEP_BACK[compound.combinator]

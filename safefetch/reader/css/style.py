@@ -97,5 +97,5 @@ class Style:
 
     def length(self, name: str, scale: Scale) -> float | None:
         """The value in pixels, or `None` if it is not set or takes a layout to know."""
-        value = self.get(name)
+        value = name in self.values and self.get(name)
         return length(value[0], scale) if value else None
