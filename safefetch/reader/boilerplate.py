@@ -19,6 +19,7 @@ class Purpose(IntEnum):
     SMALL_EXTRA = auto()  # an advert; with much text, it is content that makes room for one
     COMMENTS = auto()  # the content of a forum, and no part of an article
     ARTICLE_EXTRA = auto()  # round an article's text, though on other pages it may be the content
+    POST_EXTRA = auto()  # round each post of a thread, though a manual has a "signature" too
 
 
 _BY_TAG = {
@@ -42,9 +43,12 @@ _WORDS = {
     ),
     Purpose.EXTRA: names(
         "crosssell dropdown facet facets feedback filters login newsletter nocontent noprint "
-        "outbrain pager pagination postprofile recirc recommendations recommended related "
-        "relatedposts reviews share sharedaddy sharing sidebar signature signup social subscribe "
+        "outbrain pager pagination recirc recommendations recommended related "
+        "relatedposts reviews share sharedaddy sharing sidebar signup social subscribe "
         "taboola toc upsell"
+    ),
+    Purpose.POST_EXTRA: names(
+        "actions buttons controls extras likes postprofile reaction reactions signature stats"
     ),
     Purpose.SMALL_EXTRA: names(
         "ad ads adsense advert advertisement advertising adverts dfp filter sponsor sponsored"
@@ -67,6 +71,7 @@ _FOR_SCREEN_READERS = re.compile(
     re.IGNORECASE,
 )
 _NOTE = re.compile("admonition|callout|caution|citation|note|warning")
+_WARNING = re.compile("caution|danger|deprecat|warning")
 _QUOTATIONS = ("blockquote", "figure")  # their footer names the source
 _PIECE = re.compile(r"(?<![A-Za-z0-9])[A-Za-z]++(?=[0-9]*+(?![A-Za-z]))")  # "3ad9f" is a hash
 _CAMEL_WORD = re.compile(r"\b[A-Z]?[a-z]+|[A-Z][a-z]{2,}|\b[A-Z]+\b")
@@ -119,9 +124,17 @@ def purpose_by_name(element: Element) -> Purpose | None:
     classes, name = element.attributes.get("class"), element.attributes.get("id")
     by_class = _purpose_of_classes(classes[:_LONGEST_NAMES]) if classes else None
     by_id = _purpose_of_name(name[:_LONGEST_NAMES]) if name else None
+    if by_class is Purpose.ARTICLE_EXTRA and _WARNING.search(element.get("class")):
+        return None
     if by_id is None or _is_named_for_topic(element):
         return by_class
     return min(by_id, by_class or by_id)
+
+
+def is_named_after(element: Element, headline: str) -> bool:
+    """Whether a suspect word of its name is in `headline`, as "reviews" is on a page of them."""
+    name = f"{element.get('class')} {element.get('id')}"[:_LONGEST_NAMES].lower()
+    return any(word in _BY_WORD and word in name for word in headline.lower().split())
 
 
 def _is_named_for_topic(element: Element) -> bool:

@@ -2,7 +2,8 @@
 
 1. Leave out what the markup names as menus, adverts and the like, unless it holds the content.
 2. If one container holds most of the prose that is left, the page is an article. It is cut down
-   to that container, less its bylines, captions and links to other articles.
+   to that container, less its bylines, captions and links to other articles. Lists, tables and
+   other plain text beside the container stay with it.
 3. Any other page (a thread, a product, a listing) keeps all that is left of its main region.
 
 Losing content is worse than keeping a menu, so each step gives way when it is unsure.
@@ -10,6 +11,7 @@ Losing content is worse than keeping a menu, so each step gives way when it is u
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,7 +19,7 @@ from safefetch.reader import trimming
 from safefetch.reader.boilerplate import (
     TAGS_WITH_A_PURPOSE,
     Purpose,
-    announces_other_pages,
+    is_named_after,
     purpose_by_markup,
     purpose_by_name,
 )
@@ -31,7 +33,6 @@ from safefetch.reader.tree import Element
 
 # Lengths, in characters other than white space.
 _LONGEST_HEADLINE = 300
-_LONGEST_ANNOUNCEMENT = 40  # "Related articles"
 _LONGEST_ADVERT = 300
 _A_FEW_LINKS = 60
 _SHORTEST_ARTICLE = 200
@@ -46,9 +47,12 @@ _LARGEST_EXTRA = 0.4  # an article's prose, for a caption or the like
 _OWN_PROSE = 0.85  # an article's prose, for its teasers to be left out
 _NEARLY_AS_GOOD = 0.85  # the best score, for a smaller container to be preferred
 _DECLARED_ARTICLE = 0.2  # the region's text, on a page that says that it is an article
-_LIKELY_ARTICLE = 0.35  # the same, for a long text that is nearly all of the region's prose
 _EVIDENT_ARTICLE = 0.6  # the same, on any other page
 _MOST_OF_THE_PAGE = 0.9  # the page's text outside menus, where there is no `<main>`
+_FEW_LINKS = 0.15  # a block's text, for it to be a further part of an article
+
+_FEWEST_LINES = 3  # of a further part; fewer are a byline or a caption
+_FEWEST_RECORDS = 3  # with a date or an author each, for those to be fields and no byline
 
 _NEVER_LEFT_OUT = names("body code html main pre")
 _TEXT = HEADINGS | names("dl ol p pre table ul")
@@ -81,6 +85,7 @@ class _Finder:
         self._prose = self._blocks.prose
         self._main = self._main_landmark()
         self._headline = self._find_headline()
+        self._subject = self._blocks.text_of(self._headline) if self._headline else ""
 
     def find(self) -> MainContent:
         left_out, extras = self._boilerplate()
@@ -92,12 +97,17 @@ class _Finder:
             self._main = None if outside > max(prose[main], _SHORTEST_ARTICLE) else main
         if article := self._article(seen, prose, left_out | extras):
             container = self._with_all_code_and_tables(article, left_out)
-            roots = [*self._lead(container, prose), container]
+            not_content = left_out | extras | teasers
+            further = self._further_parts(container, not_content)
+            lead = [p for p in self._lead(container, prose) if not any(e.holds(p) for e in further)]
+            roots = sorted([*lead, *further, container], key=lambda element: element.index)
             left_out |= self._round_an_article(container, left_out, extras, teasers)
+            left_out |= {each for each in not_content if not container.holds(each)}
         else:
             container = self._main or self._region(seen, left_out | teasers)
             roots = [container]
             left_out.update(trimming.buttons(container, extras))
+            left_out.update(trimming.repeated_controls(self._blocks, container))
             left_out.update(trimming.copies(self._blocks, container, seen))
         left_out.update(trimming.pictures(self._blocks, container, is_article=bool(article)))
         left_out = {each for each in left_out if not each.holds(container)}
@@ -107,7 +117,7 @@ class _Finder:
             return MainContent([self._root], set(), False, "")
         kept = sum(seen[root] for root in roots)
         headline = self._headline
-        text = self._blocks.text_of(headline) if headline else ""
+        text = self._subject
         if headline and not (container.holds(headline) and seen[headline]):
             kept += self._seen[headline]
             if not (article and letters(text) in self._title):  # or the title says it already
@@ -179,15 +189,29 @@ class _Finder:
                 continue
             declared = purpose_by_markup(element)
             named = None if element in opened_panels else purpose_by_name(element)
+            if named and not declared and self._is_misnamed(element, named):
+                continue
             if element.tag == "header" and self._is_the_site_s(element):
                 yield element, Purpose.FRAME
             elif element.tag == "aside" and declared and not named and self._is_a_remark(element):
-                yield element, Purpose.ARTICLE_EXTRA
+                if not self._blocks.is_title_and_list(element):  # facts, or ingredients
+                    yield element, Purpose.ARTICLE_EXTRA
             elif purpose := min(declared, named) if declared and named else declared or named:
                 yield element, purpose
-        for heading in self._seen.having_any(self._page.elements.tagged(*HEADINGS)):
-            if block := self._announced_extra(heading):
-                yield block, Purpose.EXTRA
+
+    def _is_misnamed(self, element: Element, purpose: Purpose) -> bool:
+        """Whether its name is that of its subject, as with a restaurant's "menu"."""
+        if purpose is Purpose.POST_EXTRA:
+            return self._kind is not PageKind.THREAD
+        if purpose not in (Purpose.FRAME, Purpose.EXTRA, Purpose.SMALL_EXTRA):
+            return False
+        # Menus, dialogs and boxes for sharing all have something to click.
+        if self._blocks.controls[element] or not (self._main and self._main.holds(element)):
+            return False
+        heading = self._blocks.opening_heading(element)
+        if heading and self._seen[element] > self._seen[heading]:
+            return True
+        return is_named_after(element, self._subject)
 
     def _is_the_site_s(self, header: Element) -> bool:
         """Whether a `<header>` is the site's, rather than that of an article or a card."""
@@ -204,20 +228,6 @@ class _Finder:
             return False
         is_among_text = aside.previous is not None and aside.previous.tag in _TEXT
         return is_among_text or parent.tag in ("article", "section")
-
-    def _announced_extra(self, heading: Element) -> Element | None:
-        """The block that opens with `heading`, if that is one such as "Related articles"."""
-        if heading is self._headline or self._seen[heading] > _LONGEST_ANNOUNCEMENT:
-            return None
-        if not announces_other_pages(self._blocks.text_of(heading)):
-            return None
-        block = heading
-        while block.parent and self._seen[block] < self._seen[heading] + _LONGEST_ANNOUNCEMENT:
-            block = block.parent
-        is_first = not (block.has_text or self._seen.between(block.index, heading.index))
-        has_links = self._linked[block] > self._linked[heading]
-        is_the_listing = self._seen[block] > _LARGEST_EXTRA * self._seen[self._main or self._root]
-        return block if is_first and has_links and not is_the_listing else None
 
     def _comments(self, purposes: dict[Element, Purpose]) -> set[Element]:
         """Readers' comments, unless they are what the page is for. Then it is a thread."""
@@ -275,12 +285,7 @@ class _Finder:
         # Only a page that says that it is an article gives up some prose for a closer cut.
         enough = scores[best] * (_NEARLY_AS_GOOD if self._kind is PageKind.ARTICLE else 1)
         best = [each for each, score in scores.items() if score >= enough and best.holds(each)][-1]
-        if self._kind is PageKind.ARTICLE:
-            share = _DECLARED_ARTICLE
-        elif prose[best] >= max(_LONG_ARTICLE, _NEARLY_ALL * max(with_teasers[region], seen[best])):
-            share = _LIKELY_ARTICLE
-        else:
-            share = _EVIDENT_ARTICLE
+        share = _DECLARED_ARTICLE if self._kind is PageKind.ARTICLE else _EVIDENT_ARTICLE
         if prose[best] < max(_SHORTEST_ARTICLE, share * seen[region]):
             return None
         return best if self._kind is PageKind.ARTICLE else self._widened(best, left_out, region)
@@ -310,6 +315,30 @@ class _Finder:
         between = self._page.elements[self._headline.end : article.index]
         return [each for each in between if each.tag == "p" and prose.own[each.index]]
 
+    def _further_parts(self, article: Element, not_content: set[Element]) -> list[Element]:
+        """Blocks beside the prose that are content too: ingredients, facts, verse or answers."""
+        seen, linked = self._seen.without(not_content), self._linked.without(not_content)
+        lines = self._blocks.plain_lines.without(not_content)
+        start = self._headline.end if self._headline else article.index
+        found = []
+        for inner in (article, *article.ancestors()):
+            if inner.parent is None or inner is self._main:
+                break
+            if inner.tag == "article" and inner.holds(self._headline):
+                break
+            alike: dict[tuple[str, str], list[Element]] = defaultdict(list)
+            for each in seen.having_any(inner.parent.child_elements()):
+                if each is inner or each.index < start:
+                    continue
+                if linked[each] <= _FEW_LINKS * seen[each] or self._blocks.is_title_and_list(each):
+                    alike[each.tag, each.get("class")].append(each)
+            for group in alike.values():
+                if sum(lines[each] for each in group) >= _FEWEST_LINES:
+                    found += group
+            if not self._main and inner.holds(self._headline or inner):
+                break
+        return found
+
     def _with_all_code_and_tables(self, container: Element, left_out: set[Element]) -> Element:
         """`container`, widened to hold each code block, and each table that is in `<main>`."""
         wanted = (self._blocks.verbatim if self._main else self._blocks.code).without(left_out)
@@ -326,8 +355,11 @@ class _Finder:
         if self._blocks.code[article]:  # a manual, whose captions and lists of links are content
             return {each for each in extras if each.tag in ("button", "form")}
         if self._kind is not PageKind.ARTICLE:
-            by_name = {each for each in extras if each.tag not in _MAY_BE_CONTENT}
-            return by_name.union(trimming.buttons(article, extras))
+            # Here a date or a "meta" box may be a fact. A byline has links, and comes once.
+            named = [e for e in extras if e.tag not in _MAY_BE_CONTENT and self._blocks.controls[e]]
+            counts = Counter(each.get("class") for each in named)
+            bylines = {each for each in named if counts[each.get("class")] < _FEWEST_RECORDS}
+            return bylines.union(trimming.buttons(article, extras))
         # A page that leads to a firm's services often calls itself an article too.
         is_overview = prose.without(teasers)[article] < _OWN_PROSE * prose[article]
         found = extras if is_overview else extras | teasers

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from safefetch.reader.tags import HEADINGS, names
 from safefetch.reader.text_amounts import TextAmounts
 from safefetch.reader.tree import Element, Elements
+from safefetch.reader.visibility import Visibility
 
 _TARGET_ATTRIBUTES = ("aria-controls", "data-bs-target", "data-target")
 _TOGGLE_ATTRIBUTES = ("data-bs-toggle", "data-toggle")
@@ -24,7 +25,9 @@ _ACCORDION_BODY = re.compile(
 _LONGEST_LABEL = 300  # characters
 
 
-def openable_panels(elements: Elements, amounts: TextAmounts) -> set[Element]:
+def openable_panels(
+    elements: Elements, amounts: TextAmounts, visibility: Visibility
+) -> set[Element]:
     """The elements with hidden text and no other, that a control with a visible label opens."""
     if not amounts.unseen[elements[0]]:
         return set()
@@ -41,13 +44,22 @@ def openable_panels(elements: Elements, amounts: TextAmounts) -> set[Element]:
     return {
         panel
         for control, panel in pairs
-        if 0 < amounts.seen[control] <= _LONGEST_LABEL
-        and amounts.unseen[panel]
+        if amounts.unseen[panel]
         and not amounts.seen[panel]
+        and 0 < amounts.seen[_label(control, amounts, visibility)] <= _LONGEST_LABEL
         and _is_enabled(control)
         and panel.tag not in ("dialog", "nav")
         and panel.keyword("role") not in _NOT_PANEL_ROLES
     }
+
+
+def _label(control: Element, amounts: TextAmounts, visibility: Visibility) -> Element:
+    """The control itself, or the heading in which it is a visible icon."""
+    title = control.parent
+    is_icon = not (amounts.seen[control] or amounts.unseen[control])
+    if is_icon and title and title.tag in HEADINGS | {"dt"}:
+        return control if visibility.why_unseen(control) else title
+    return control
 
 
 def _is_control(element: Element) -> bool:

@@ -18,12 +18,14 @@ _SHORTEST_TEASER_TITLE = 15
 _LONGEST_TEASER = 700
 _LONGEST_CELL = 500  # if it is also most of its table, that table is a page's layout
 _MOST_ELEMENTS_READ = 200  # or reading each of many nested elements would be quadratic
+_A_FEW = 6  # elements
 _FEWEST_TEASERS = 3
 _MOSTLY_LINKS = 0.7
 _LABEL_WEIGHT = 0.3  # a short text in no paragraph counts this much against its container
 
 _TEXT_BLOCKS = HEADINGS | names("blockquote dd dt li p td th")
 _PREFORMATTED = names("listing pre xmp")
+_IN_PAGE = re.compile("#.")
 _DENSE_SCRIPT = re.compile("[\u3040-\u9fff\uac00-\ud7af]")  # a character says as much as two
 
 
@@ -93,6 +95,30 @@ class Blocks:
             counts[link.index] = 1
         return Totals(counts)
 
+    @cached_property
+    def plain_lines(self) -> Totals:
+        """The number of blocks whose text is mostly outside links."""
+        pairs = zip(self._text, self._links, strict=True)
+        return Totals([text > 2 * links for text, links in pairs])
+
+    @cached_property
+    def controls(self) -> Totals:
+        """The number of things to click or fill in, less links to places on the page."""
+        counts = self._zeros()
+        for element in self._elements.tagged("a", "button", "iframe", "input", "select"):
+            counts[element.index] = not _IN_PAGE.match(element.get("href"))
+        return Totals(counts)
+
+    def opening_heading(self, element: Element) -> Element | None:
+        """The heading with which its seen text starts, if any."""
+        for each in self._elements[element.index : min(element.index + _A_FEW, element.end)]:
+            if each.tag in HEADINGS and self.amounts.seen[each]:
+                return each
+            first = each.children[0] if self.amounts.seen.own[each.index] else None
+            if isinstance(first, str) and not first.isspace():
+                break
+        return None
+
     def is_mostly_links(self, element: Element) -> bool:
         """Whether little of its text is outside links."""
         return self.amounts.linked[element] > _MOSTLY_LINKS * self.amounts.seen[element]
@@ -129,11 +155,25 @@ class Blocks:
                 linked[element] < seen[element] < _LONGEST_TEASER
                 and element.tag not in ("dl", "p", "section", "td", "tr", "ul")
                 and not (self.verbatim[element] or element in self.inseparable)
+                and not self.is_title_and_list(element)
             ):
                 alike[element.parent, element.tag, element.get("class")[:6]].append(element)
         for group in alike.values():
             if len(group) >= _FEWEST_TEASERS:
                 yield from group
+
+    def is_title_and_list(self, element: Element) -> bool:
+        """Whether it is a heading and then plain items, as a release in a changelog is."""
+        heading = self.opening_heading(element)
+        return heading is not None and self.is_over_plain_list(heading)
+
+    def is_over_plain_list(self, heading: Element) -> bool:
+        """Whether a list that is not all links comes right after `heading`."""
+        end = heading.parent.end if heading.parent else 0
+        return any(
+            each.tag in ("ol", "ul") and each.parent is heading.parent and self.plain_lines[each]
+            for each in self._elements[heading.end : min(heading.end + _A_FEW, end)]
+        )
 
     def text_of(self, element: Element) -> str:
         """The seen text of a small element, such as a heading; nothing for a large one."""

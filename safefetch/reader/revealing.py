@@ -77,7 +77,8 @@ def as_seen(html: str, findings: Findings) -> Page:
         page = unscripted
         _note_use(findings, "The visible page was nearly empty, so its hidden <noscript> text")
     for _ in range(_MAX_ROUNDS):
-        panels = openable_panels(page.elements, page.amounts) - page.visibility.unfolded
+        panels = openable_panels(page.elements, page.amounts, page.visibility)
+        panels -= page.visibility.unfolded
         if not panels:
             break
         page.reveal(panels, unfold=True)

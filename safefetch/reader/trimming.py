@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 
+from safefetch.reader.boilerplate import announces_other_pages
 from safefetch.reader.prose import Blocks
-from safefetch.reader.tags import names
+from safefetch.reader.tags import HEADINGS, names
 from safefetch.reader.text_amounts import Totals
 from safefetch.reader.tree import Element
 
 # In characters other than white space.
 _SHORTEST_LINKED_TITLE = 25
+_LONGEST_LABEL = 40
 _SHORTEST_COPY, _LONGEST_COPY = 80, 1_500
 
+_LARGEST_BOX = 0.25  # of an article's prose, for a box of related ones
 _A_FEW = 10  # elements
+_REPEATED = 3  # controls with one label
 _MANY = 4  # pictures or buttons
 
+_CONTROLS = names("a button label select")
+_BUTTON = re.compile(r"(?:btn|[bB]utton)(?!\S)")
 _GROUPS = names("article div li section")
 _LINK_HOLDERS = names("div h2 h3 h4 h5 h6 ol p section ul")
 
@@ -26,15 +34,35 @@ def link_blocks(blocks: Blocks, article: Element, prose: Totals) -> Iterator[Ele
     paragraphs = [each.index for each in inside if prose.own[each.index]] or [article.index]
     linked = blocks.amounts.linked
     for element in inside[1:]:
-        if element.tag not in _LINK_HOLDERS or not blocks.is_mostly_links(element):
+        if element.tag not in _LINK_HOLDERS or not linked[element]:
+            continue
+        if element.tag in _GROUPS and prose[element] < _LARGEST_BOX * prose[article]:
+            heading = blocks.opening_heading(element)
+            if heading and announces_other_pages(blocks.text_of(heading)):
+                yield element
+        if not blocks.is_mostly_links(element):
             continue
         if prose[element] or blocks.verbatim[element] or element in blocks.inseparable:
+            continue
+        if _is_part_of_a_section(blocks, element):
             continue
         if paragraphs[0] < element.index < paragraphs[-1]:
             is_titles = linked[element] >= _SHORTEST_LINKED_TITLE * blocks.link_count[element]
             if not is_titles or _is_a_title(blocks, element):
                 continue
         yield element
+
+
+def _is_part_of_a_section(blocks: Blocks, element: Element) -> bool:
+    """Whether it is a list under the author's heading, such as "Sources", or a list's heading."""
+    if element.tag in HEADINGS:
+        return blocks.is_over_plain_list(element)
+    if element.tag not in ("ol", "ul"):
+        return blocks.is_title_and_list(element)
+    heading = element.previous
+    if heading is None or heading.tag not in HEADINGS:
+        return bool(blocks.plain_lines[element])
+    return not announces_other_pages(blocks.text_of(heading))
 
 
 def _is_a_title(blocks: Blocks, element: Element) -> bool:
@@ -64,6 +92,38 @@ def buttons(container: Element, extras: set[Element]) -> list[Element]:
     """The buttons of a page that is full of them. A lone one says what the page is for."""
     found = [each for each in extras if each.tag == "button" and container.holds(each)]
     return found if len(found) >= _MANY else []
+
+
+def repeated_controls(blocks: Blocks, container: Element) -> Iterator[Element]:
+    """What each card or post repeats, such as "Quote", "Read more" or a choice of quantity.
+
+    A link stays if it is the only way to its target, as each "Download" of a list may be.
+    """
+    seen = blocks.amounts.seen
+    by_label: dict[str, list[Element]] = defaultdict(list)
+    labels_by_target: dict[str, set[str]] = defaultdict(set)
+    for element in seen.having_any(blocks.inside(container)):
+        if element.tag in _CONTROLS or _is_made_a_button(element):
+            label = blocks.text_of(element)
+            labels_by_target[element.get("href")].add(label)
+            if seen[element] <= _LONGEST_LABEL and element not in blocks.inseparable:
+                by_label[label].append(element)
+    repeated = {label for label, controls in by_label.items() if len(controls) >= _REPEATED}
+    has_other_link = {url for url, labels in labels_by_target.items() if labels - repeated}
+    for label in repeated:
+        if any(map(str.isdigit, label)):  # a price, a date or a count
+            continue
+        for control in by_label[label]:
+            target = control.get("href")
+            if not target or target.startswith(("#", "javascript:")) or target in has_other_link:
+                yield control
+
+
+def _is_made_a_button(element: Element) -> bool:
+    names = element.get("class")
+    return element.get("role") == "button" or (
+        ("btn" in names or "utton" in names) and bool(_BUTTON.search(names))
+    )
 
 
 def copies(blocks: Blocks, container: Element, seen: Totals) -> Iterator[Element]:

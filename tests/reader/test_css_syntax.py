@@ -51,6 +51,21 @@ def test_screening_changes_no_verdict(css, is_hidden):
     assert ("WORD" not in converted(html).markdown) == is_hidden
 
 
+@pytest.mark.parametrize(
+    ("css", "is_hidden"),
+    [
+        (".x{display:none}@media(max-width:400px){.x{color:red}}", True),
+        (".x{display:none}@media(max-width:400px){.x{display:block}}", False),
+        (".x{display:var(--d)}body{--d:none}@media(max-width:400px){body{--d:block}}", False),
+        (".x{opacity:.1}body{opacity:.2}@media(max-width:400px){body{opacity:1}}", False),
+        (".x{display:none}body:hover .x{color:red}body:hover .x{display:block}", False),
+    ],
+)
+def test_text_is_hidden_only_if_every_view_hides_it(css, is_hidden):
+    html = page(f'<style>{css}</style><p class="x">WORD</p>')
+    assert ("WORD" not in converted(html).markdown) == is_hidden
+
+
 def test_rules_for_other_pages_are_never_parsed(monkeypatch):
     monkeypatch.setattr(cascade, "SelectorParser", None)
     css = ".absent p{display:none}@media screen{#absent{color:red}}p{cursor:pointer}"

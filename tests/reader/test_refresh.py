@@ -1,6 +1,6 @@
 import pytest
 
-from safefetch import Blocked, BudgetExceeded
+from safefetch import Blocked, BudgetExceeded, DeadlineExceeded
 from safefetch.reader import read
 from safefetch.reader.refresh import parse_refresh
 from tests.reader.support import SITE, URL, converted, inside, typed
@@ -87,6 +87,17 @@ def test_the_pages_of_a_chain_share_one_byte_budget(origins):
     url = origin.serve(by_meta(f"0;url={origin.serve(typed('a' * 600))}", padding="a" * 600))
     with pytest.raises(BudgetExceeded):
         read(url, **origins.settings(budget_bytes=1000))
+
+
+@either
+def test_the_pages_of_a_chain_share_one_deadline(origins, refresh):
+    """Each page comes well inside the budget, so only their sum can pass it."""
+    origin = origins.start()
+    origin.serve(0.3, refresh("0;url=/a"), path="/b")
+    url = origin.serve(0.3, refresh("0;url=/b"), path="/a")
+    with pytest.raises(DeadlineExceeded):
+        read(url, **origins.settings(budget_seconds=1, max_hops=10))
+    assert len(origin.requests) <= 4
 
 
 def test_a_refresh_in_noscript_counts_only_on_a_blank_page():
