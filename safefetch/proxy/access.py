@@ -103,10 +103,14 @@ class Access:
         """Raises `PolicyError` if this socket would make the proxy an open relay by accident."""
         if self.needs_credentials or self.open_relay:
             return
-        if listener.family in (socket.AF_INET, socket.AF_INET6):
-            host = listener.getsockname()[0].partition("%")[0]
-            if parse_address(host).number not in LOOPBACK:
-                raise PolicyError(
-                    f"on {host} the proxy would serve anyone who can reach it. Define clients, "
-                    "or pass --open-relay (open_relay=True) if a firewall decides who can"
-                )
+        if listener.family in (socket.AF_INET, socket.AF_INET6) and not is_on_loopback(listener):
+            raise PolicyError(
+                f"on {listener.getsockname()[0]} the proxy would serve anyone who can reach it. "
+                "Define clients, or pass --open-relay (open_relay=True) if a firewall decides "
+                "who can"
+            )
+
+
+def is_on_loopback(listener: socket.socket) -> bool:
+    """Whether only this machine can reach a TCP socket."""
+    return parse_address(listener.getsockname()[0].partition("%")[0]).number in LOOPBACK

@@ -23,11 +23,13 @@ if sys.platform == "linux":
     import fcntl
 
 BULK_BYTES = 32 * 1024  # a read this large shows that splicing would pay
-SPLICE_BYTES = 256 * 1024
+SPLICE_BYTES = 256 * 1024  # at a time, or more if the sink has room for it
 SMALL_READ_SIZE = 4096
 _PIPE_BYTES = 1024 * 1024
 _NO_LINGER = struct.pack("hh" if sys.platform == "win32" else "ii", 1, 0)
 _SIOCOUTQNSD = 0x894B  # Linux: the bytes of a socket's buffer that have not left yet
+_SO_MEMINFO = 55  # Linux: among its numbers are the send buffer's size and how much is in use
+_MEMINFO = struct.Struct("12xI4xI")
 
 
 def reset_on_close(sock: socket.socket) -> None:
@@ -205,6 +207,15 @@ def channel_to(
     return channel
 
 
+def _room_in(sock: socket.socket) -> int:
+    """What a send would surely take: half of the free buffer, since overheads count in it too."""
+    try:
+        size, used = _MEMINFO.unpack(sock.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, _MEMINFO.size))
+    except (OSError, struct.error):  # as under gVisor
+        return 0
+    return int(size - used) // 2
+
+
 class Splicer:
     """Moves bulk data from socket to socket inside the kernel, on Linux.
 
@@ -214,19 +225,20 @@ class Splicer:
     def __init__(self) -> None:
         self._pipe: tuple[int, ...] = ()
 
-    def move(self, source: Channel, sink: Channel) -> int:
-        """How many bytes were moved, up to `SPLICE_BYTES`. After none, a read finds out why."""
+    def move(self, source: Channel, sink: Channel, most: int = _PIPE_BYTES) -> int:
+        """How many bytes were moved. After none, a read finds out why."""
         if sys.platform != "linux" or sink.backlog or source.received:
             return 0
         if isinstance(source, TlsChannel) or isinstance(sink, TlsChannel):
             return 0
+        most = min(most, _PIPE_BYTES, max(_room_in(sink.socket), SPLICE_BYTES))
         try:
             if not self._pipe:
                 self._pipe = os.pipe()
                 with suppress(OSError):  # over the user's quota, it keeps the default size
                     fcntl.fcntl(self._pipe[0], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
             outlet, inlet = self._pipe
-            left = os.splice(source.descriptor, inlet, SPLICE_BYTES, flags=os.SPLICE_F_NONBLOCK)
+            left = os.splice(source.descriptor, inlet, most, flags=os.SPLICE_F_NONBLOCK)
         except OSError as error:
             # A socket reports a fault only once, and the next read would see a clean end.
             source.is_broken |= bool(self._pipe) and not isinstance(error, BlockingIOError)

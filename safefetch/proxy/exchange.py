@@ -139,7 +139,7 @@ class PlainExchange:
 
     def _splice(self, splicer: Splicer) -> int:
         """The end of the body is left to the parser, so that nothing after it is passed on."""
-        moved = splicer.move(self._server, self._client) if self._left > SPLICE_BYTES else 0
+        moved = splicer.move(self._server, self._client, self._left - 1) if self._left > 1 else 0
         self._left -= moved
         self._responses.expect_body(self._left, is_chunked=False)
         return moved

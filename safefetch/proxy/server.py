@@ -6,14 +6,16 @@ import asyncio
 import errno
 import json
 import socket
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from time import monotonic
 from typing import Any
 
 from safefetch.decisions import OnDecision, logger
 from safefetch.errors import PolicyError
-from safefetch.proxy.access import Access
+from safefetch.proxy.access import Access, is_on_loopback
 from safefetch.proxy.channel import reset_on_close
 from safefetch.proxy.checks import Authenticator
 from safefetch.proxy.connection import ProxyConnection, ProxyState
@@ -207,6 +209,10 @@ class _Listener:
         sock.setblocking(False)
         if self._is_tcp:  # accepted sockets inherit it
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if sys.platform == "linux" and is_on_loopback(sock):
+                # Nothing congests there, and BBR's pacing timers would cost more than the copying.
+                with suppress(OSError):
+                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         sock.listen(BACKLOG)
         poller.watch(self, READ)
 

@@ -152,3 +152,15 @@ def test_a_slow_connect_waits_without_stalling_others(start, origins, site):
         eventually(lambda: proxy.connections == 1)
         full.listen(5)
         assert socks[2].reply("CONNECT").status == 200
+
+
+def test_a_reader_that_stalls_at_full_speed_leaves_little_in_memory(proxy, raw):
+    client, server = proxy.tunnel(raw), raw.accept()
+    with ThreadPoolExecutor() as pool:
+        for _ in range(3):  # each round lets the kernel's buffers, and so the splices, grow
+            reading = pool.submit(read_exactly, client, 20_000_000)
+            server.sendall(bytes(20_000_000))
+            reading.result()
+    fill(server)
+    [connection] = proxy.proxy._shared.slots.clients
+    assert len(connection.client.backlog) <= 256 * 1024
