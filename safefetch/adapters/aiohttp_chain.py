@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Mapping
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from http.cookies import SimpleCookie
 from math import inf
@@ -46,6 +47,8 @@ _MIDDLEWARE_GRACE = 0.25
 # All that the rules look at in a first request: its method, scheme, authority and headers, whether
 # it opens a WebSocket, and whether its response will be decoded.
 _Head = tuple[str, str, str, tuple[tuple[str, str], ...], bool, bool]
+# While the caller's middlewares have a redirected request: its URL, and the hop that led to it.
+_REDIRECTED_TO: ContextVar[tuple[URL, Hop] | None] = ContextVar("redirected_to", default=None)
 
 
 class SessionRules:
@@ -116,8 +119,10 @@ class Chain:
         One that retries may sleep for as long as a server tells it to. A cache's redirect, unseen,
         would make the next request a first one, which is sent the credentials.
         """
-        theirs, previous = request.url, self._redirected
+        theirs = request.url
+        previous = self._previous(theirs)
         left = self._deadline - monotonic() + _MIDDLEWARE_GRACE
+        token = _REDIRECTED_TO.set((theirs, previous) if previous else _REDIRECTED_TO.get())
         try:
             async with asyncio.timeout(None if left == inf else left) as timer:
                 response = await send(request)
@@ -126,6 +131,8 @@ class Chain:
                 raise
             error = Budget(self._caps, _origin_of(theirs)).past_deadline(Phase.RECEIVE)
             raise self._rules.reported(error) from None
+        finally:
+            _REDIRECTED_TO.reset(token)
         if response.status in REDIRECT_STATUSES and self._redirected is previous:
             try:
                 unseen = Request("GET", _origin_of(theirs), [])
@@ -153,6 +160,19 @@ class Chain:
         self._take(response, attempt)
         return response
 
+    def _previous(self, url: URL) -> Hop | None:
+        """The hop that led to a request, if any did.
+
+        A middleware may send a redirected request again as a new call of the session. That keeps
+        its place in the chain, or it would be a first request and be sent the credentials.
+        """
+        if self._redirected is None and (outer := _REDIRECTED_TO.get()) is not None:
+            target, hop = outer
+            if (url.origin(), url.path) == (target.origin(), target.path):
+                self._redirected = hop._replace(budget=Budget(self._caps, hop.request.url))
+                self._redirected.budget.deadline = self._deadline
+        return self._redirected
+
     def _checked(self, request: aiohttp.ClientRequest) -> Attempt:
         """Apply the rules, and leave the request with the headers that they let through.
 
@@ -170,7 +190,7 @@ class Chain:
             self._is_websocket,
             self._decodes,
         )
-        if (previous := self._redirected) is None:
+        if (previous := self._previous(theirs)) is None:
             hop, kept = rules.first_verdict(head)
         else:
             has_body = bool(request.body and request.body.size != 0)

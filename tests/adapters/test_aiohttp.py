@@ -520,6 +520,21 @@ async def test_the_older_name_for_a_timeout_is_kept_to(start, www):
         await get(start(read_timeout=0.1), www.serve(9))
 
 
+async def test_a_redirected_request_that_a_middleware_makes_anew_gets_no_key(start, origins, www):
+    other = origins.start("other")
+
+    async def again(request, send):
+        if (response := await send(request)).status == 302:
+            return response
+        await get(request.session, other.url + "/login", middlewares=())
+        return await request.session.get(request.url, headers=request.headers, middlewares=())
+
+    session = start(middlewares=[again], headers={"X-Api-Key": "k"})
+    await get(session, www.serve(redirect(other.url)))
+    await get(session, other.url, middlewares=())
+    assert [seen.headers.get("x-api-key") for seen in other.requests] == [None, "k", None, "k"]
+
+
 async def test_no_server_can_fill_the_jar(start, www):
     session = start()
     for batch in range(10):
