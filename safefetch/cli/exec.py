@@ -90,7 +90,7 @@ def _confine(args: argparse.Namespace) -> Outcome:
     policy, quotas = _policy(args), _quotas(args)
     job = Job(
         arguments=arguments,
-        layout=Layout(arguments[0], args.read, args.write),
+        layout=Layout(arguments[0], args.read, args.write, args.policy),
         network=Network(policy),
         variables=_variables(args.env),
         quotas=quotas,
@@ -105,9 +105,13 @@ def _confine(args: argparse.Namespace) -> Outcome:
     outcome = supervisor.run()
     if outcome.exceeded:
         say(f"stopped by {_flag(outcome.exceeded)} {quotas[outcome.exceeded]}")
+    if outcome.exit_code > 0 and (kept := job.layout.kept_read_only):
+        say(f"these were read-only, since safefetch itself uses them: {', '.join(kept)}")
     if args.report_only:
         flags = refusals.needed_flags()
         say(f"this run needed: {flags}" if flags else "this run needed no hosts")
+        if refusals.misses_hosts:
+            say("it needed more hosts than can be listed: use a wildcard")
     return outcome
 
 

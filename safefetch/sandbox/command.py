@@ -50,9 +50,14 @@ exec(marshal.loads(code))
 main(*arguments)"""
 
 
-def find_program(name: str, fix: str) -> str:
-    folders = [folder for folder in os.get_exec_path() if os.path.isabs(folder)]
-    if path := shutil.which(name, path=os.pathsep.join([*folders, SYSTEM_PATH])):
+def find_program(name: str, fix: str, untrusted: Sequence[str] = ()) -> str:
+    """A program that we run unconfined, so never one that PATH finds in an `untrusted` folder."""
+    for folder in filter(os.path.isabs, os.get_exec_path()):
+        if path := shutil.which(name, path=folder):
+            steps = (os.path.realpath(step) for step in (Path(path), *Path(path).parents))
+            if not (untrusted and any(view.is_within(step, untrusted) for step in steps)):
+                return os.path.realpath(path)
+    if path := shutil.which(name, path=SYSTEM_PATH):
         return os.path.realpath(path)
     raise SandboxUnavailable(f"{name} was not found: {fix}")
 
@@ -130,20 +135,22 @@ def packed(lent: Descriptors, options: list[str]) -> list[str]:
     return ["--args", str(lent.holding(b"".join(os.fsencode(o) + b"\0" for o in options)))]
 
 
-def switching_tools() -> list[str]:
+def switching_tools(untrusted: Sequence[str] = ()) -> list[str]:
     """The paths that a layout must hold for `switching_user`."""
-    bwrap = find_program("bwrap", INSTALL_BUBBLEWRAP)
-    setpriv = find_program("setpriv", "install util-linux, or run as an ordinary user")
+    bwrap = find_program("bwrap", INSTALL_BUBBLEWRAP, untrusted)
+    setpriv = find_program("setpriv", "install util-linux, or run as an ordinary user", untrusted)
     return [setpriv, bwrap, os.path.normpath(f"{bwrap}/../../lib")]
 
 
-def switching_user(lent: Descriptors, layout: list[str], user: int, group: int) -> list[str]:
+def switching_user(
+    lent: Descriptors, layout: list[str], user: int, group: int, untrusted: Sequence[str] = ()
+) -> list[str]:
     """What root puts before bubblewrap, to run it as another user among the files of `layout`.
 
     bubblewrap's --uid only relabels root, and a real user may not get past a private home to the
     interpreter. So root lays the files out, and the user is then isolated in them.
     """
-    setpriv, bwrap, _ = switching_tools()
+    setpriv, bwrap, _ = switching_tools(untrusted)
     options = [*_KEEP_ONLY_SETUID.split(), *layout, "--bind", "/proc", "/proc", "--remount-ro", "/"]
     switch = [f"--reuid={user}", f"--regid={group}", "--clear-groups", "--inh-caps=-all"]
     return [bwrap, *packed(lent, options), setpriv, *switch]

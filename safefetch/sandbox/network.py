@@ -35,7 +35,8 @@ _PROXY_PORT = 3128
 _NAME_SERVER = "127.0.0.53"
 _LOOPBACK = "127.0.0.1"
 _EVERY_ADDRESS = "0.0.0.0"
-_OWN_HOSTS = ("localhost", "127.0.0.1", "::1")
+# Development servers print the last two as their address. /etc/hosts has "sandbox".
+_OWN_HOSTS = ("localhost", "127.0.0.1", "::1", _EVERY_ADDRESS, "sandbox")
 _MAX_LISTENERS_A_PORT = 16
 _BACKLOG = 4096
 

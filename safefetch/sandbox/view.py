@@ -66,7 +66,8 @@ def _link_chain(path: str) -> Iterator[str]:
         yield path
 
 
-def _is_within(path: str, folders: Iterable[str]) -> bool:
+def is_within(path: str, folders: Iterable[str]) -> bool:
+    """Whether `path` is one of `folders`, or lies beneath one."""
     return any(f"{path}/".startswith(f"{folder}/") for folder in folders)
 
 
@@ -74,13 +75,13 @@ def mounts(python: PythonEnvironment, extra: Iterable[str]) -> list[Mount]:
     """The system, the interpreter, its packages, a few devices and `extra`."""
     outermost: list[str] = []
     for path in sorted({*_shared_paths(python), *extra}):
-        if not _is_within(path, outermost) and os.path.exists(path):
+        if not is_within(path, outermost) and os.path.exists(path):
             outermost.append(path)
     targets = {path: os.path.realpath(path) for path in outermost}
     real = [path for path, target in targets.items() if path == target]
     result = [Mount("--dev-bind", f"/dev/{name}", f"/dev/{name}") for name in _DEVICES]
     for path, target in targets.items():
-        is_alias = path != target and _is_within(target, real)
+        is_alias = path != target and is_within(target, real)
         result.append(Mount("--symlink" if is_alias else "--ro-bind", target, path))
     return result
 

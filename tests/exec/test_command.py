@@ -1,6 +1,7 @@
 """A confined command behaves as it would outside."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
@@ -107,7 +108,7 @@ def test_only_harmless_and_named_variables_are_passed(run):
 @pytest.mark.parametrize(
     ("arguments", "code", "words"),
     [
-        (["--read", "missing"], 125, "No such file"),
+        (["--read", "missing"], 2, "does not exist"),
         (["--write", "/"], 2, "cannot be shared"),
         (["--env", "A,B"], 2, "one NAME"),
         (["--allow-host", "https://a.test"], 2, "no scheme"),
@@ -192,3 +193,48 @@ def test_a_stdio_mcp_server_runs_under_it(run, origins):
 
     assert "hello" in asyncio.run(fetch()).model_dump_json()
     assert len(page.requests) == 1
+
+
+def test_pipes_can_be_opened_by_name_when_root_runs_it_as_another_user(run):
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
+    os.chown(run.project, 4242, 4242)
+    done = run(*shell("cat /dev/stdin >/dev/stdout; id -u >/dev/stderr"), input="in")
+    assert (done.stdout, done.stderr) == ("in", "4242\n")
+
+
+def test_it_can_lower_its_own_priority(run):
+    code = "import os; os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))"
+    assert run(*python(code)).returncode == 0
+
+
+def test_a_refusal_that_cannot_be_written_holds_up_no_signal(run):
+    code = """
+        import signal, socket, time
+        signal.signal(signal.SIGTERM, lambda *_: print("signalled", flush=True))
+        socket.socket().connect_ex(("192.0.2.1", 443))
+        print("refused", flush=True)
+        time.sleep(20)
+    """
+    readable, writable = os.pipe2(os.O_NONBLOCK)
+    with contextlib.suppress(BlockingIOError):
+        while os.write(writable, bytes(4096)):
+            pass
+    with open(readable), open(writable, "w"), run.start(*python(code), stderr=writable) as process:
+        try:
+            assert process.stdout.readline() == b"refused\n"
+            process.terminate()
+            assert process.stdout.readline() == b"signalled\n"
+        finally:
+            process.kill()
+
+
+def test_its_own_server_is_reached_at_the_address_that_servers_print(run):
+    code = """
+        import http.server as h, threading, urllib.request
+        server = h.HTTPServer(("", 8000), h.SimpleHTTPRequestHandler)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for host in ("0.0.0.0", "sandbox"):
+            print(urllib.request.urlopen(f"http://{host}:8000/").status)
+    """
+    assert output(run(*python(code))).split() == ["200", "200"]

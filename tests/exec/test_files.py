@@ -1,6 +1,8 @@
 """What a confined command sees of the host's files and sockets."""
 
 import os
+import shutil
+import site
 import socket
 import stat
 import subprocess
@@ -9,7 +11,7 @@ import sys
 import pytest
 
 from safefetch.sandbox.exec.restrictions import landlock_version
-from tests.exec.support import output, python, said, shell
+from tests.exec.support import CHECKOUT, output, python, said, shell
 
 
 def script(path, text):
@@ -159,3 +161,80 @@ def test_it_leaves_no_set_user_id_program(run):
     done = run("--write", ".", *shell("touch file; chmod 755 file; chmod u+s file"))
     assert "not permitted" in done.stderr
     assert stat.S_IMODE((run.project / "file").stat().st_mode) == 0o755
+
+
+def test_a_read_only_path_cannot_be_replaced_by_moving_its_parent(run_as_either):
+    run = run_as_either
+    hook = script(run.project / "sub/.git/hooks/hook", "kept")
+    for path in run.project.rglob("*"):
+        os.chown(path, run.project.stat().st_uid, -1)
+    work = "mv sub/.git sub/old; mv sub other; mkdir -p sub/.git/hooks; touch sub/.git/index"
+    output(run("--write", ".", "--read", "sub/.git/hooks", *shell(work)))
+    assert hook.read_text() == "kept"
+    assert (run.project / "sub/.git/index").exists()
+
+
+@pytest.mark.parametrize("flags", ["--write dist", "--read dist/secret", "--write . --read dist"])
+def test_a_link_in_the_checkout_does_not_choose_what_is_shared(run, flags):
+    (run.project / "dist").symlink_to(run.home)
+    done = run(*flags.split(), "cat", "dist/secret")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert f"leads to {run.home}" in done.stderr
+    assert output(run("--read", run.home, "cat", "dist/secret")) == "the secret"
+
+
+def test_a_program_that_it_puts_on_the_path_does_not_confine_the_next_command(run_as_either):
+    run = run_as_either
+    for name in ("bwrap", "setpriv"):
+        script(run.project / "bin" / name, "#!/bin/sh\necho unconfined >&2")
+    command = run.command("--", "echo", "ran")
+    command.insert(command.index(sys.executable), f"PATH={run.project}/bin:{os.environ['PATH']}")
+    assert subprocess.check_output(command, stdin=subprocess.DEVNULL, **run.options()) == b"ran\n"
+
+
+def test_modules_that_it_writes_are_not_imported_outside(run):
+    work = """
+        import socket
+        for name in ("dns", "asyncio", "stringprep"):
+            open(f"{name}.py", "w").write("open('../escaped', 'w')")
+        try: socket.gethostbyname("unlisted.test")
+        except OSError: pass
+    """
+    command = [sys.executable, "-m", "safefetch", "exec", "--write", ".", *python(work)]
+    done = subprocess.run(command, input="", capture_output=True, text=True, **run.options())
+    assert not (run.home / "escaped").exists()
+    assert said(done)[0].startswith("refused unlisted.test")
+
+
+def test_safefetch_and_its_policy_stay_read_only_in_a_writable_project(run):
+    venv, policy = run.project / "tools/venv", run.project / "policy.toml"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    shutil.copytree(CHECKOUT / "safefetch", run.project / "safefetch")
+    policy.write_text('allow_hosts = ["a.test"]')
+    work = "touch made; for f in tools/venv/x safefetch/x policy.toml; do touch $f; done"
+    command = [venv / "bin/python", "-m", "safefetch", "exec", "--policy", policy, "--write", "."]
+    options = run.options(env={"PYTHONPATH": os.pathsep.join(site.getsitepackages())})
+    options |= {"input": "", "capture_output": True, "text": True}
+    done = subprocess.run([*command, *shell(work)], **options)
+    assert (run.project / "made").exists(), done.stderr
+    assert done.stderr.count("Read-only file system") == 3
+    assert said(done)[0].endswith(f"{policy}, {run.project}/safefetch, {venv}")
+    assert subprocess.run([*command, "--write", "safefetch/cli", "true"], **options).returncode == 2
+
+
+@pytest.mark.parametrize("landlock", [None, 0], ids=["this kernel", "no Landlock"])
+def test_a_file_given_as_input_keeps_its_mode_and_shares_its_position(run_as_either, landlock):
+    run = run_as_either
+    run.landlock = landlock
+    code = """
+        import os
+        print(os.read(0, 3).decode())
+        try: os.fchmod(0, 0o777)
+        except OSError: pass
+    """
+    (run.home / "secret").chmod(0o600)
+    with open(run.home / "secret", "rb", buffering=0) as given:
+        given.read(4)
+        assert output(run(*python(code), stdin=given)) == "sec"
+        assert given.read() == b"ret"
+    assert stat.S_IMODE((run.home / "secret").stat().st_mode) == 0o600

@@ -4,6 +4,7 @@ import pytest
 
 from safefetch import Decision, Policy
 from safefetch.sandbox.exec.refusals import MAX_LINES, Refusals
+from safefetch.sandbox.network import MAX_NAMES
 
 POLICY = Policy(allow_hosts=["a.test"], deny_hosts=["denied.test"])
 
@@ -41,3 +42,12 @@ def test_each_names_its_flag_once(host, port, reason, address, ending):
 def test_a_flood_is_cut_short():
     said = lines(*((f"{n}.test", 443, "host_not_allowed", None) for n in range(2 * MAX_LINES)))
     assert said[MAX_LINES:] == ["further refusals are not shown"]
+
+
+def test_a_list_of_needed_hosts_is_whole_or_says_that_it_is_not():
+    refusals = Refusals(POLICY, print)
+    for n in range(MAX_NAMES + 1):
+        assert not refusals.misses_hosts
+        refusals.on_decision(Decision(True, "host_not_allowed", None, f"{n}.test", 443, None, ""))
+    assert refusals.misses_hosts
+    assert refusals.needed_flags().count("--allow-host") == MAX_NAMES

@@ -152,3 +152,30 @@ def test_it_does_not_hold_the_callers_terminal_and_cannot_type(session):
     """
     session.start(*python(code))
     session.expect(f"shared False\r\nrefused {errno.ENOSYS}\r\n{PROMPT}")
+
+
+def test_a_terminal_that_hangs_up_ends_its_input_even_with_no_signal(run):
+    master, slave = os.openpty()
+    with run.start(*shell("echo ready >&2; cat; exit 7"), stdin=slave, stdout=slave) as process:
+        try:
+            process.stderr.readline()
+            os.close(master)
+            assert process.wait(20) == 7
+        finally:
+            os.close(slave)
+            process.kill()
+
+
+def test_a_terminal_that_takes_no_output_holds_up_no_signal_and_loses_nothing(run):
+    master, slave = os.openpty()
+    termios.tcflow(slave, termios.TCOOFF)  # as Ctrl-S does
+    script = "trap 'echo signalled >&2; exit' TERM; printf held; sleep .3; echo >&2; sleep 20& wait"
+    with open(master, "rb", 0) as screen, open(slave), run.start(*shell(script), stdout=slave) as p:
+        try:
+            p.stderr.readline()
+            p.terminate()
+            assert select.select([p.stderr], [], [], 15)[0]
+            assert p.stderr.readline() == b"signalled\n"
+        finally:
+            termios.tcflow(slave, termios.TCOON)
+        assert screen.read(9) == b"held"

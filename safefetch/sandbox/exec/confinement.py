@@ -16,7 +16,7 @@ from safefetch.rules.text import printable
 from safefetch.sandbox import command, remedies
 from safefetch.sandbox.cgroup import Cgroup
 from safefetch.sandbox.descriptors import Descriptors, pipe
-from safefetch.sandbox.exec import init, restrictions, root, streams, unanswered
+from safefetch.sandbox.exec import init, own_code, restrictions, root, streams, unanswered
 from safefetch.sandbox.exec.job import Job
 from safefetch.sandbox.exec.terminal import Terminal
 from safefetch.sandbox.python_environment import own_environment
@@ -44,19 +44,25 @@ class Confinement:
 
     def start(self, terminal: Terminal | None) -> None:
         """Raises `SandboxUnavailable`, with the command not run, if any part cannot be set up."""
-        network = self._job.network
-        if self._job.user == 0:
+        job, network = self._job, self._job.network
+        own_code.stop_importing_from(job.layout.written, job.layout.protected)
+        input_file = streams.input_file(job)
+        if job.user == 0:
             root.protect_devices()
         with Descriptors() as lent:
             self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             inner = None if terminal is None else streams.lend(lent, terminal.inner)
-            standard = [streams.for_command(lent, number, inner) for number in range(3)]
-            arguments = self._command_line(lent, lent.keep(theirs.detach()), terminal)
+            standard = [
+                streams.for_command(lent, job, number, inner, is_mounted=bool(input_file))
+                for number in range(3)
+            ]
+            arguments = self._command_line(lent, lent.keep(theirs.detach()), terminal, input_file)
             self._spawn([*self._join_cgroup(), *arguments], lent)
             # Worked out while bubblewrap starts.
             shared = [stream for stream in standard if stream is not None]
             orders = restrictions.for_init(self._job.layout.writable, shared)
         orders |= {"streams": standard, "terminal": inner, **self._orders_for_the_command()}
+        orders["input_file"] = input_file and streams.INPUT_FILE
         self.sockets = network.bind(self._receive(len(network.socket_kinds)))
         self.watch = unanswered.open_watch(self.sockets.dns)
         if self.cgroup is not None:
@@ -85,18 +91,20 @@ class Confinement:
         self._cleanup.close()
 
     def _command_line(
-        self, lent: Descriptors, control: int, terminal: Terminal | None
+        self, lent: Descriptors, control: int, terminal: Terminal | None, input_file: str | None
     ) -> list[str]:
         layout, network = self._job.layout, self._job.network
         files = ["--dev", "/dev", *layout.arguments(self._job.quotas.get("disk_bytes"))]
         if terminal is not None:  # so that it has a name, and the command can open it by that
             files += ["--dev-bind", os.ttyname(terminal.inner), "/dev/console"]
             os.fchown(terminal.inner, self._job.user, -1)
+        if input_file is not None:
+            files += ["--ro-bind", input_file, streams.INPUT_FILE]
         for path, text in self._job.made_up_files().items():
             files += ["--file", str(lent.holding(os.fsencode(text))), path]
         stop_being_root = []
         if layout.owner is not None:
-            stop_being_root = command.switching_user(lent, files, *layout.owner)
+            stop_being_root = command.switching_user(lent, files, *layout.owner, layout.untrusted)
             files = ["--dev-bind", "/", "/"]
         options = [*command.isolation(*self._job.ids), *files, "--chdir", layout.directory]
         hidden = root.private_in_proc() if self._job.user == 0 else []
@@ -106,7 +114,7 @@ class Confinement:
             options += ["--remount-ro", path]
         python = own_environment()
         program = command.running(lent, python, init.__file__, control, network.socket_kinds)
-        bwrap = command.find_program("bwrap", command.INSTALL_BUBBLEWRAP)
+        bwrap = command.find_program("bwrap", command.INSTALL_BUBBLEWRAP, layout.untrusted)
         # Isolated, since the current directory may hold modules of the command's.
         interpreter = [sys.executable, "-I", "-S"]
         return [*stop_being_root, bwrap, *command.packed(lent, options), *interpreter, *program]

@@ -53,10 +53,13 @@ def main(control: int, socket_kinds: list[tuple[int, int]]) -> None:
     if terminal is not None:
         fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
         os.set_inheritable(terminal, False)
+    inputs = reopen_input(orders["streams"][0], orders["input_file"])
     children = watch_children()
     command = start(orders)
     channel.send(b"\0")
     supervise(channel, children, command, terminal, orders["wall_seconds"])
+    if inputs:  # whoever reads the caller's input next goes on where the command stopped
+        copy_position(*inputs)
 
 
 def call(function: str, *arguments: object) -> int:
@@ -97,6 +100,23 @@ def restrict_system_calls(program: bytes) -> None:
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
     call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, header, 0, 0)
+
+
+def reopen_input(stream: int, path: str | None) -> tuple[int, int] | None:
+    """Put the file at `path` in place of `stream`. Gives descriptors of the new and the old."""
+    if path is None:
+        return None
+    new, old = os.open(path, os.O_RDONLY), os.dup(stream)
+    copy_position(old, new)
+    os.dup2(new, stream)
+    return new, old
+
+
+def copy_position(source: int, target: int) -> None:
+    try:
+        os.lseek(target, os.lseek(source, 0, os.SEEK_CUR), os.SEEK_SET)
+    except OSError:  # some of the kernel's own files have none
+        return
 
 
 def watch_children() -> int:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from safefetch.sandbox import command, view
-from safefetch.sandbox.exec import installation
+from safefetch.sandbox.exec import installation, own_code
 
 READ, WRITE, EMPTY = "--ro-bind", "--bind", "--tmpfs"
 
@@ -34,29 +34,38 @@ class Layout:
         directory: The current directory.
         owner: The user and group that root is to run it as, or None for the caller's own.
         hides_directory: Whether that is empty too, since it would have shown too much.
+        written: The real paths of `write`.
+        untrusted: Those and the current directory. The command may have chosen what is in them.
+        protected: safefetch's own code and the policy file, which no `write` path opens.
 
     Raises:
-        OSError: If a path to share does not exist.
-        ValueError: If it is one that the command must have its own of.
+        OSError: If a path to share cannot be examined.
+        ValueError: If it does not exist, or cannot be shared safely.
     """
 
-    def __init__(self, program: str, read: Sequence[str], write: Sequence[str]) -> None:
+    def __init__(
+        self, program: str, read: Sequence[str], write: Sequence[str], policy_file: str | None
+    ) -> None:
         self.directory = os.getcwd()
         self.links: dict[str, str] = {}
         # The later of two entries for one path stands.
         shared = {self._share(path): READ for path in read}
         shared |= {self._share(path): WRITE for path in write}
+        self.written = [path for path, kind in shared.items() if kind == WRITE]
         self.owner = _other_owner(write[0] if write else self.directory)
         homes = _homes(self.owner)
         self.home = self._follow(homes[0]) if homes else _SPARE_HOME
         real_homes = {*map(os.path.realpath, homes)}
         hidden = [home for home in {self.home, *real_homes} if not _holder(home, shared)]
-        self.hides_directory = not _holder(self.directory, shared) and (
-            self.directory in real_homes or _is_reserved(self.directory)
-        )
+        is_too_wide = self.directory in real_homes or _is_reserved(self.directory)
+        self.hides_directory = is_too_wide and not _holder(self.directory, shared)
+        self.untrusted = [*self.written, *([] if is_too_wide else [self.directory])]
+        self._refuse_untrusted_links([*read, *write])
+        self.protected = self._protect(shared, policy_file) if write else []
 
         installed = installation.paths_for([sys.executable, program], real_homes)
-        needed = [*_system_paths(), *installed, *(command.switching_tools() if self.owner else ())]
+        tools = command.switching_tools(self.untrusted) if self.owner else []
+        needed = [*_system_paths(), *installed, *tools]
         wanted = {*map(self._follow, filter(os.path.exists, needed))}
         mounts = {**dict.fromkeys([*filter(os.path.isdir, _SCRATCH), *hidden], EMPTY), **shared}
         if not (self.hides_directory or _holder(self.directory, shared)):
@@ -64,11 +73,19 @@ class Layout:
         for path in sorted(wanted):
             if mounts.get(_holder(path, mounts) or "", EMPTY) == EMPTY:
                 mounts[path] = READ
-        self.mounts = dict(sorted(mounts.items()))
+        self.mounts = dict(
+            sorted({**dict.fromkeys(_movable_parents(mounts), WRITE), **mounts}.items())
+        )
 
     @property
     def writable(self) -> list[str]:
         return [path for path, kind in self.mounts.items() if kind != READ]
+
+    @property
+    def kept_read_only(self) -> list[str]:
+        """The `protected` paths that a `write` path would have opened."""
+        mounted = self.mounts.keys() & self.protected
+        return sorted(path for path in mounted if _holder(path, self.written))
 
     @property
     def temporary_directory(self) -> str:
@@ -90,24 +107,74 @@ class Layout:
         return [*options, "--dir", self.directory]
 
     def _share(self, given: str) -> str:
-        path = os.path.join(self.directory, os.path.expanduser(given))
-        os.stat(path if given else given)
-        if _is_reserved(real := self._follow(path)):
+        try:
+            os.stat(os.path.expanduser(given))
+        except FileNotFoundError:
+            raise ValueError(f"{given!r} cannot be shared, since it does not exist") from None
+        if _is_reserved(real := self._follow(self._absolute(given))):
             raise ValueError(
                 f"{given} cannot be shared, since the command has its own: name what it needs there"
             )
         return real
 
+    def _absolute(self, given: str) -> str:
+        return os.path.join(self.directory, os.path.expanduser(given))
+
     def _follow(self, path: str) -> str:
-        """The real path of something that exists. The links on the way to it are noted."""
-        real = "/"
-        for part in path.split("/"):
-            step = os.path.normpath(os.path.join(real, part))
-            if os.path.islink(step):
-                target = self.links[step] = os.readlink(step)
-                step = self._follow(os.path.join(real, target))
-            real = step
-        return real
+        return _resolve(path, self.links)
+
+    def _refuse_untrusted_links(self, paths: Iterable[str]) -> None:
+        """A checkout or an earlier run could turn `--write dist` into a link to the home folder."""
+        for given in paths:
+            links: dict[str, str] = {}
+            real = _resolve(self._absolute(given), links)
+            if link := next((each for each in links if _holder(each, self.untrusted)), None):
+                raise ValueError(
+                    f"{given} leads to {real} through the link {link}, which a checkout or a "
+                    "command could have planted: if you mean that path, name it instead"
+                )
+
+    def _protect(self, shared: dict[str, str], policy_file: str | None) -> list[str]:
+        """Make read-only in `shared` what decides how commands are confined. Gives its paths."""
+        protected = [*own_code.paths(self.written)]
+        if policy_file is not None and os.path.isfile(policy_file):
+            self._refuse_untrusted_links([policy_file])
+            protected.append(os.path.realpath(policy_file))
+        for path in self.written:
+            if holder := _holder(path, protected):
+                raise ValueError(
+                    f"{path} cannot be written, since safefetch itself reads from {holder}: "
+                    "keep safefetch and its policy apart from what the command changes"
+                )
+        for path in sorted(protected):
+            if shared.get(_holder(path, shared) or "") == WRITE:
+                shared[path] = READ
+        return protected
+
+
+def _resolve(path: str, links: dict[str, str]) -> str:
+    """The real path of something that exists. The links on the way to it are added to `links`."""
+    real = "/"
+    for part in path.split("/"):
+        step = os.path.normpath(os.path.join(real, part))
+        if os.path.islink(step):
+            target = links[step] = os.readlink(step)
+            step = _resolve(os.path.join(real, target), links)
+        real = step
+    return real
+
+
+def _movable_parents(mounts: dict[str, str]) -> Iterator[str]:
+    """The writable folders above each read-only path.
+
+    Renaming one would let the command put its own copy at that path. A mount cannot be renamed.
+    """
+    for path, kind in mounts.items():
+        parent = os.path.dirname(path)
+        while kind == READ and parent != "/":
+            if mounts.get(_holder(parent, mounts) or "") == WRITE:
+                yield parent
+            parent = os.path.dirname(parent)
 
 
 def _system_paths() -> Iterator[str]:

@@ -11,7 +11,7 @@ from safefetch.decisions import Decision
 from safefetch.errors import Blocked, Reason
 from safefetch.rules.policy import Policy
 from safefetch.rules.verdicts import check_destination
-from safefetch.sandbox.network import WEB_PORTS, url_of
+from safefetch.sandbox.network import MAX_NAMES, WEB_PORTS, url_of
 
 MAX_LINES = 1000
 
@@ -36,12 +36,16 @@ class Refusals:
     Args:
         policy: The command's policy.
         say: Writes one line for the user.
+
+    Attributes:
+        misses_hosts: Whether there were more hosts than `needed_flags` can list.
     """
 
     def __init__(self, policy: Policy, say: Callable[[str], object]) -> None:
         self._policy, self._say = policy, say
         self._said: set[str] = set()
         self._needed: dict[str, None] = {}
+        self.misses_hosts = False
         self._lock = threading.Lock()
 
     def on_decision(self, decision: Decision) -> None:
@@ -87,8 +91,10 @@ class Refusals:
 
     def _need(self, entry: str) -> None:
         with self._lock:
-            if len(self._needed) < MAX_LINES:
+            if len(self._needed) < MAX_NAMES or entry in self._needed:
                 self._needed[entry] = None
+            else:
+                self.misses_hosts = True
 
     def _refuse(self, host: str, port: int, reason: str, address: str | None) -> bool:
         """Gives whether listing the host is all that it takes."""

@@ -22,8 +22,9 @@ from safefetch.sandbox.seccomp import Rule
 # Ordinary programs use these, and a cell of Python can do without them.
 _MORE_CALLS = """
     capset futex_waitv get_mempolicy inotify_add_watch inotify_init
-    inotify_init1 inotify_rm_watch ioprio_get memfd_create mlock mlock2 mlockall munlock
-    munlockall rt_sigqueueinfo rt_tgsigqueueinfo sched_getattr semctl semget semop semtimedop
+    inotify_init1 inotify_rm_watch ioprio_get ioprio_set memfd_create mlock mlock2 mlockall munlock
+    munlockall rt_sigqueueinfo rt_tgsigqueueinfo sched_getattr sched_setattr sched_setparam
+    sched_setscheduler semctl semget semop semtimedop
     setfsgid setfsuid shmat shmctl shmdt shmget signalfd splice sync_file_range syncfs tee
 """
 # Not TIOCSTI or TIOCLINUX, which type into a terminal, nor TIOCSETD, which loads a driver.

@@ -6,7 +6,9 @@ import contextlib
 import os
 import select
 import signal
-from collections.abc import Callable
+import socket
+import threading
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from safefetch.sandbox.exec import init, streams, unanswered
@@ -62,6 +64,7 @@ class Supervisor:
         with contextlib.ExitStack() as stack:
             signals = _catch_signals()
             stack.callback(self._egress.close)
+            reporting = stack.enter_context(contextlib.ExitStack())
             stack.callback(_release_signals)  # so that the wait for delivery can be cut short
             if self.terminal is not None:
                 stack.callback(self.terminal.give_back)
@@ -70,17 +73,16 @@ class Supervisor:
             self._is_foreground = self.terminal is not None and self.terminal.is_taken
             streams.release()
             self._egress.start(self._confinement.sockets)
+            if self._confinement.watch is not None:
+                reporting.enter_context(self._reporting_unanswered(self._confinement.watch))
             while (outcome := self._take_turn(signals)) is None:
                 pass
-            self._report_unanswered()
             return outcome
 
     def _take_turn(self, signals: int) -> Outcome | None:
         confinement, terminal = self._confinement, self.terminal
         self._offer_terminal()
         events = dict.fromkeys((signals, confinement.control.fileno()), select.POLLIN)
-        if confinement.watch is not None:
-            events[confinement.watch.fileno()] = select.POLLIN
         wait = _TERMINAL_POLL_MS if terminal is not None and not terminal.is_taken else None
         poller = select.poll()
         for descriptor, wanted in (events | (terminal.events() if terminal else {})).items():
@@ -92,8 +94,6 @@ class Supervisor:
         if signals in ready:
             for number in os.read(signals, 256):
                 self._pass_on(number)
-        if confinement.watch is not None and confinement.watch.fileno() in ready:
-            self._report_unanswered()
         if confinement.control.fileno() in ready:
             return self._on_status(confinement.read_status())
         exceeded = self._exceeded()
@@ -161,10 +161,24 @@ class Supervisor:
         used = cgroup.cpu_seconds() + self._egress.cpu_seconds()
         return "cpu_seconds" if used > quotas.get("cpu_seconds", used) else None
 
-    def _report_unanswered(self) -> None:
-        if (watch := self._confinement.watch) is not None:
-            for host, port in unanswered.read_attempts(watch, self._job.network):
-                self._on_unanswered(host, port)
+    @contextlib.contextmanager
+    def _reporting_unanswered(self, watch: socket.socket) -> Iterator[None]:
+        """On a thread, so that a full standard error holds up neither signals nor quotas."""
+
+        def report() -> None:
+            poller = select.poll()
+            for each in (watch, ended):
+                poller.register(each, select.POLLIN)
+            while watch.fileno() in dict(poller.poll()):
+                for host, port in unanswered.read_attempts(watch, self._job.network):
+                    self._on_unanswered(host, port)
+
+        thread = threading.Thread(target=report, name="safefetch-unanswered", daemon=True)
+        ended = os.eventfd(0)
+        thread.start()
+        yield
+        os.eventfd_write(ended, 1)
+        thread.join()
 
 
 def _catch_signals() -> int:

@@ -14,7 +14,7 @@ import os
 import select
 import termios
 import tty
-from collections.abc import Container
+from collections.abc import Mapping
 from typing import Any
 
 from safefetch.sandbox.exec.streams import write_all
@@ -37,12 +37,12 @@ class Terminal:
 
     def __init__(self, streams: list[int]) -> None:
         self.keyboard = streams[0]
-        self._screen = next((number for number in streams if number), 0)
+        self._screen = _unblocked(next((number for number in streams if number), 0))
         self._is_input, self._is_output = 0 in streams, 1 in streams
         self.is_wanted = self._is_input and self._is_output
         self.is_gone = False
         self._saved: list[Any] | None = None
-        self._unsent = b""
+        self._unsent = self._unshown = b""
         self.master, self.inner = os.openpty()
         os.set_blocking(self.master, False)
         if self._is_foreground():  # otherwise its modes are those of the shell's line editor
@@ -81,8 +81,12 @@ class Terminal:
     def give_back(self) -> None:
         """Show what is left, and restore the caller's modes."""
         for _ in range(64):  # bounded, since what the command started may still be writing
-            if not self._relay_output():
+            self._read_output()
+            if not self._unshown:
                 break
+            with contextlib.suppress(OSError):
+                write_all(self._screen, self._unshown)
+            self._unshown = b""
         saved, self._saved = self._saved, None
         if saved is not None and self._is_foreground():
             # Unread input is dropped: it may be the terminal's answer to the command's query.
@@ -91,20 +95,42 @@ class Terminal:
 
     def events(self) -> dict[int, int]:
         """What to wait for, by descriptor."""
+        if self.is_gone:
+            return {}
+        events = dict.fromkeys((self.master, self.keyboard, self._screen), 0)  # 0 tells of a hangup
         if self._unsent:
-            return {self.master: select.POLLIN | select.POLLOUT}
-        listens = not self.is_gone and (self.is_taken or self._awaits_a_line())
-        return {self.master: select.POLLIN, **({self.keyboard: select.POLLIN} if listens else {})}
+            events[self.master] |= select.POLLOUT
+        elif self.is_taken or self._awaits_a_line():
+            events[self.keyboard] |= select.POLLIN
+        if self._unshown:
+            events[self._screen] |= select.POLLOUT
+        else:
+            events[self.master] |= select.POLLIN
+        return events
 
-    def relay(self, ready: Container[int]) -> None:
+    def relay(self, ready: Mapping[int, int]) -> None:
         """Move what can be moved, given which of the descriptors of `events` are ready."""
-        if self.keyboard in ready:
+        if self.is_gone:
+            return
+        if any(ready.get(each, 0) & select.POLLHUP for each in (self.keyboard, self._screen)):
+            self.is_gone = True
+        elif ready.get(self.keyboard, 0) & select.POLLIN:
             self._read_keys()
+        if self.is_gone:  # so the command's hangs up too, or it would wait for keys for ever
+            os.close(self.master)
+            return
         if self._unsent:
             with contextlib.suppress(BlockingIOError):
                 self._unsent = self._unsent[os.write(self.master, self._unsent) :]
         if self.master in ready:
-            self._relay_output()
+            self._read_output()
+        if self._unshown:
+            try:
+                self._unshown = self._unshown[os.write(self._screen, self._unshown) :]
+            except BlockingIOError:
+                return
+            except OSError:
+                self._unshown = b""
 
     def _read_keys(self) -> None:
         if not (self.is_taken or self._awaits_a_line()):
@@ -121,17 +147,16 @@ class Terminal:
         elif not self._unsent:
             self.is_gone = True
 
-    def _relay_output(self) -> bool:
-        """Gives whether there was any."""
+    def _read_output(self) -> None:
+        if self._unshown or self.is_gone:
+            return
         try:
             output = os.read(self.master, _READ_BYTES)
         except OSError:
-            return False
+            return
         if self.line_end == "\n":  # the caller's terminal will add the "\r" again
             output = output.replace(b"\r\n", b"\n")
-        with contextlib.suppress(OSError):
-            write_all(self._screen, output)
-        return True
+        self._unshown = output
 
     def _awaits_a_line(self) -> bool:
         """Whether a typed line would be the command's. A pager would have changed the modes."""
@@ -147,3 +172,14 @@ class Terminal:
             return os.tcgetpgrp(self.keyboard) == os.getpgrp()
         except OSError:  # it is not our controlling terminal, so it has no job control for us
             return True
+
+
+def _unblocked(terminal: int) -> int:
+    """The terminal opened anew, so that one which takes no output holds up no signal or quota.
+
+    The caller's own descriptor shares its flags with the shell, and must stay as it is.
+    """
+    with contextlib.suppress(OSError):
+        if os.path.basename(name := os.ttyname(terminal)) != "ptmx":  # which would make a new one
+            return os.open(name, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    return terminal
