@@ -70,6 +70,10 @@ _FOR_SCREEN_READERS = re.compile(
     r"(?:^|[\s_-])(?:sr-?only|screen-?reader(?:-text|-only)?|visually-?hidden|a-offscreen)(?!\S)",
     re.IGNORECASE,
 )
+_TELLING_WORDS = _BY_WORD.keys() | names(
+    "hidden offscreen only reader screenreader sronly visuallyhidden"
+)
+_ANY_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _NOTE = re.compile("admonition|callout|caution|citation|note|warning")
 _WARNING = re.compile("caution|danger|deprecat|warning")
 _QUOTATIONS = ("blockquote", "figure")  # their footer names the source
@@ -124,6 +128,8 @@ def purpose_by_name(element: Element) -> Purpose | None:
     classes, name = element.attributes.get("class"), element.attributes.get("id")
     by_class = _purpose_of_classes(classes[:_LONGEST_NAMES]) if classes else None
     by_id = _purpose_of_name(name[:_LONGEST_NAMES]) if name else None
+    if not (by_class or by_id):
+        return None
     if by_class is Purpose.ARTICLE_EXTRA and _WARNING.search(element.get("class")):
         return None
     if by_id is None or _is_named_for_topic(element):
@@ -153,6 +159,8 @@ def _purpose_of_classes(classes: str) -> Purpose | None:
 
 @lru_cache(4_096)
 def _purpose_of_name(name: str) -> Purpose | None:
+    if _TELLING_WORDS.isdisjoint(" ".join(_ANY_WORD.findall(name)).lower().split()):
+        return None  # as for most names
     # After "--" comes a variant of the thing that is named before it.
     words = " ".join(_PIECE.findall(name.partition("--")[0]))
     purpose = min(

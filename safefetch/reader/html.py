@@ -52,13 +52,6 @@ def html_to_text(html: str, url: str, findings: Findings, *, whole_page: bool) -
     """Markdown of what a person would see of a page: all of it, or only its main content."""
     html = tree.within_nesting_limit(html, findings)
     page = as_seen(html, findings)
-    try:
-        return _page_to_text(page, html, url, findings, whole_page)
-    finally:
-        page.elements.release()
-
-
-def _page_to_text(page: Page, html: str, url: str, findings: Findings, whole_page: bool) -> str:
     base_url = read_metadata(page.elements, url, findings)
     for comment in tree.outer_comments(html):
         findings.hide("comment", comment)

@@ -99,7 +99,7 @@ class _Finder:
             container = self._with_all_code_and_tables(article, left_out)
             not_content = left_out | extras | teasers
             further = self._further_parts(container, not_content)
-            lead = [p for p in self._lead(container, prose) if not any(e.holds(p) for e in further)]
+            lead = self._lead(container, prose.without(further))
             roots = sorted([*lead, *further, container], key=lambda element: element.index)
             left_out |= self._round_an_article(container, left_out, extras, teasers)
             left_out |= {each for each in not_content if not container.holds(each)}
@@ -107,7 +107,6 @@ class _Finder:
             container = self._main or self._region(seen, left_out | teasers)
             roots = [container]
             left_out.update(trimming.buttons(container, extras))
-            left_out.update(trimming.repeated_controls(self._blocks, container))
             left_out.update(trimming.copies(self._blocks, container, seen))
         left_out.update(trimming.pictures(self._blocks, container, is_article=bool(article)))
         left_out = {each for each in left_out if not each.holds(container)}
@@ -187,8 +186,11 @@ class _Finder:
         for element in self._blocks.shown:
             if not element.attributes and element.tag not in TAGS_WITH_A_PURPOSE:
                 continue
-            declared = purpose_by_markup(element)
+            is_marked = element.tag in TAGS_WITH_A_PURPOSE or "role" in element.attributes
+            declared = purpose_by_markup(element) if is_marked else None
             named = None if element in opened_panels else purpose_by_name(element)
+            if not (is_marked or named):
+                continue
             if named and not declared and self._is_misnamed(element, named):
                 continue
             if element.tag == "header" and self._is_the_site_s(element):

@@ -141,11 +141,6 @@ class Elements(list[Element]):
             return groups[0].copy()
         return sorted(set().union(*groups), key=attrgetter("index"))
 
-    def release(self) -> None:
-        """Undo the tree's cycles. Freeing it then costs half of what the collector would take."""
-        for element in self:
-            element.children.clear()
-
 
 def parse(html: str, *, scripting: bool) -> Elements:
     """Every element of the page, the root first, as a browser would arrange them."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
 from collections.abc import Iterator
 
 from safefetch.reader.boilerplate import announces_other_pages
@@ -14,16 +12,12 @@ from safefetch.reader.tree import Element
 
 # In characters other than white space.
 _SHORTEST_LINKED_TITLE = 25
-_LONGEST_LABEL = 40
 _SHORTEST_COPY, _LONGEST_COPY = 80, 1_500
 
 _LARGEST_BOX = 0.25  # of an article's prose, for a box of related ones
 _A_FEW = 10  # elements
-_REPEATED = 3  # controls with one label
 _MANY = 4  # pictures or buttons
 
-_CONTROLS = names("a button label select")
-_BUTTON = re.compile(r"(?:btn|[bB]utton)(?!\S)")
 _GROUPS = names("article div li section")
 _LINK_HOLDERS = names("div h2 h3 h4 h5 h6 ol p section ul")
 
@@ -92,38 +86,6 @@ def buttons(container: Element, extras: set[Element]) -> list[Element]:
     """The buttons of a page that is full of them. A lone one says what the page is for."""
     found = [each for each in extras if each.tag == "button" and container.holds(each)]
     return found if len(found) >= _MANY else []
-
-
-def repeated_controls(blocks: Blocks, container: Element) -> Iterator[Element]:
-    """What each card or post repeats, such as "Quote", "Read more" or a choice of quantity.
-
-    A link stays if it is the only way to its target, as each "Download" of a list may be.
-    """
-    seen = blocks.amounts.seen
-    by_label: dict[str, list[Element]] = defaultdict(list)
-    labels_by_target: dict[str, set[str]] = defaultdict(set)
-    for element in seen.having_any(blocks.inside(container)):
-        if element.tag in _CONTROLS or _is_made_a_button(element):
-            label = blocks.text_of(element)
-            labels_by_target[element.get("href")].add(label)
-            if seen[element] <= _LONGEST_LABEL and element not in blocks.inseparable:
-                by_label[label].append(element)
-    repeated = {label for label, controls in by_label.items() if len(controls) >= _REPEATED}
-    has_other_link = {url for url, labels in labels_by_target.items() if labels - repeated}
-    for label in repeated:
-        if any(map(str.isdigit, label)):  # a price, a date or a count
-            continue
-        for control in by_label[label]:
-            target = control.get("href")
-            if not target or target.startswith(("#", "javascript:")) or target in has_other_link:
-                yield control
-
-
-def _is_made_a_button(element: Element) -> bool:
-    names = element.get("class")
-    return element.get("role") == "button" or (
-        ("btn" in names or "utton" in names) and bool(_BUTTON.search(names))
-    )
 
 
 def copies(blocks: Blocks, container: Element, seen: Totals) -> Iterator[Element]:

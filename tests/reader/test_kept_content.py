@@ -69,14 +69,9 @@ def test_the_dates_of_records_are_kept():
     assert converted(site(f"<main>{records}</main>")).markdown.count("KEEP") == 4
 
 
-def test_a_repeated_control_goes_unless_it_is_the_only_way_to_its_target():
-    rows = repeated(
-        "<div><a href=/{n}>Boat {n}</a> <a href=/{n}>Read more</a> <a href=#>Compare</a> "
-        "<span class=btn>Quick view</span> <a href=/{n}.pdf>Download</a> <b>In stock</b></div>"
-    )
-    markdown = converted(site(f"<main>{rows}</main>")).markdown
-    labels = ["Read more", "Compare", "Quick view", "Download", "In stock"]
-    assert [markdown.count(label) for label in labels] == [0, 0, 0, 4, 4]
+def test_a_link_that_is_repeated_keeps_its_text():
+    functions = repeated("<dt><span><a href=#Boat>Boat</a></span> <span>make{n}()</span><dd>Makes.")
+    assert converted(site(f"<main><dl>{functions}</dl></main>")).markdown.count("Boat") == 4
 
 
 def test_a_thread_loses_the_counters_and_signatures_round_its_posts():

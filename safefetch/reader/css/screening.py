@@ -10,7 +10,7 @@ from safefetch.reader.css.properties import may_set_judged_property
 
 _ESCAPE = re.compile(r"\\(?:([0-9a-fA-F]{1,6})[ \t\n]?|(.))", re.DOTALL)
 _NAME = re.compile(r"[.#](?:[\w\-\x80-\U0010ffff]++|\\[0-9a-fA-F]{1,6}[ \t\n]?|\\.)++", re.DOTALL)
-_ALL_NAMED = re.compile(r"[^,.#]*+[.#][\w-][^,]*+(?:,[^,.#]*+[.#][\w-][^,]*+)*+")
+_PLAIN_NAME = re.compile(r"[.#][-0-9A-Z_a-z\x80-\U0010ffff]++")  # with no escape, and faster
 _INTRICATE = re.compile(r"""[\\(\["'/]""")
 _PIECE = re.compile(
     rf"""{_NAME.pattern}|\\.|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|/\*.*?(?:\*/|\Z)|[(),\[\]]""",
@@ -42,15 +42,13 @@ def worth_parsing(selectors: str, index: Index) -> list[str]:
     if _INTRICATE.search(selectors):
         parts = _screen_intricate(selectors, index)
     else:
-        names = _NAME.findall(selectors)
+        names = _PLAIN_NAME.findall(selectors)
         index.named_by_rules.update(names)
         has_all = index.classes_and_ids.issuperset
         if "," not in selectors:
             return [selectors] if has_all(names) and not selectors.endswith(_NEVER_TRUE) else []
-        if names and index.classes_and_ids.isdisjoint(names) and _ALL_NAMED.fullmatch(selectors):
-            return []
         parts = [
-            (part, has_all(_NAME.findall(part)) and not part.endswith(_NEVER_TRUE))
+            (part, has_all(_PLAIN_NAME.findall(part)) and not part.endswith(_NEVER_TRUE))
             for part in selectors.split(",")
         ]
     if not any([may_match for _, may_match in parts]):  # noqa: C419 (a list is faster here)

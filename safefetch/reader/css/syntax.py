@@ -43,9 +43,9 @@ def statements(css: str, *, is_sheet: bool = False) -> Iterator[tuple[str, str |
 
     A declaration, or an at-rule such as `@import`, has `None` for a body.
     """
-    at = 0
-    while at < len(css):
-        if plain := _PLAIN_STATEMENT.match(css, at):
+    at, end, match = 0, len(css), _PLAIN_STATEMENT.match
+    while at < end:
+        if plain := match(css, at):
             head, body = plain.groups()
             # "--" starts a custom property, and "<!--" and "-->" may stand between rules.
             is_as_it_seems = not is_sheet if body is None else head[:1] not in "-<"
