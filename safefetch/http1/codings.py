@@ -53,8 +53,11 @@ class _Gzip:
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         self._last_bytes = (self._last_bytes + data[-4:])[-4:]
-        for offset in range(0, len(data), _SLICE):
-            rest, self._held = self._held + data[offset : offset + _SLICE], b""
+        end = 0
+        while end < len(data):
+            # Most bodies are one member, and a page inflates faster in one call than in several.
+            start, end = end, end + (STEP if self._is_first else _SLICE)
+            rest, self._held = self._held + data[start:end], b""
             while rest and not self._past_the_end:
                 if self._member is None:
                     rest = self._read_header(rest)
