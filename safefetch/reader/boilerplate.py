@@ -130,11 +130,16 @@ def purpose_by_name(element: Element) -> Purpose | None:
     by_id = _purpose_of_name(name[:_LONGEST_NAMES]) if name else None
     if not (by_class or by_id):
         return None
-    if by_class is Purpose.ARTICLE_EXTRA and _WARNING.search(element.get("class")):
+    if by_class is Purpose.ARTICLE_EXTRA and is_warning(element):
         return None
     if by_id is None or _is_named_for_topic(element):
         return by_class
     return min(by_id, by_class or by_id)
+
+
+def is_warning(element: Element) -> bool:
+    """Whether its class names a notice that the reader must not miss."""
+    return bool(_WARNING.search(element.get("class")))
 
 
 def is_named_after(element: Element, headline: str) -> bool:

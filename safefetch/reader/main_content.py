@@ -20,6 +20,7 @@ from safefetch.reader.boilerplate import (
     TAGS_WITH_A_PURPOSE,
     Purpose,
     is_named_after,
+    is_warning,
     purpose_by_markup,
     purpose_by_name,
 )
@@ -195,6 +196,8 @@ class _Finder:
                 continue
             if element.tag == "header" and self._is_the_site_s(element):
                 yield element, Purpose.FRAME
+            elif element.tag == "footer" and self._is_a_postscript(element):
+                continue
             elif element.tag == "aside" and declared and not named and self._is_a_remark(element):
                 if not self._blocks.is_title_and_list(element):  # facts, or ingredients
                     yield element, Purpose.ARTICLE_EXTRA
@@ -208,7 +211,7 @@ class _Finder:
         if purpose not in (Purpose.FRAME, Purpose.EXTRA, Purpose.SMALL_EXTRA):
             return False
         # Menus, dialogs and boxes for sharing all have something to click.
-        if self._blocks.controls[element] or not (self._main and self._main.holds(element)):
+        if not (self._main and self._main.holds(element)) or self._blocks.controls[element]:
             return False
         heading = self._blocks.opening_heading(element)
         if heading and self._seen[element] > self._seen[heading]:
@@ -222,6 +225,11 @@ class _Finder:
         if self._main and self._main.holds(header):
             return False
         return not any(each.tag in ("article", "li", "section") for each in header.ancestors())
+
+    def _is_a_postscript(self, footer: Element) -> bool:
+        """Whether it is an article's own and only sentences, as a correction is."""
+        is_own = footer.parent is not None and footer.parent.tag == "article"
+        return is_own and self._prose[footer] == self._seen[footer]
 
     def _is_a_remark(self, aside: Element) -> bool:
         """Whether it is a box of text within the content, rather than a column beside it."""
@@ -335,7 +343,8 @@ class _Finder:
                 if linked[each] <= _FEW_LINKS * seen[each] or self._blocks.is_title_and_list(each):
                     alike[each.tag, each.get("class")].append(each)
             for group in alike.values():
-                if sum(lines[each] for each in group) >= _FEWEST_LINES:
+                is_notice = group[0].tag == "footer" or is_warning(group[0])
+                if is_notice or sum(lines[each] for each in group) >= _FEWEST_LINES:
                     found += group
             if not self._main and inner.holds(self._headline or inner):
                 break

@@ -36,6 +36,9 @@ CONTENT = {
         f"<div id={name}><h3>{name}</h3><div class=signature>KEEP{name}(a)</div></div>"
         for name in ("cookies", "filter", "login")
     ),
+    "warning above": f"<div class='banner warning'>KEEPwarning</div>{STORY}",
+    "correction": f"<article>{STORY}<footer><p>KEEPcorrection: an earlier version of this story "
+    "gave the wrong name for the pilot.</p></footer></article>",
     "warning": f"<div>{paragraphs(10)}<div class='banner warning'>KEEPwarning</div></div>",
 }
 
