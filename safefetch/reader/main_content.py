@@ -98,12 +98,13 @@ class _Finder:
             self._main = None if outside > max(prose[main], _SHORTEST_ARTICLE) else main
         if article := self._article(seen, prose, left_out | extras):
             container = self._with_all_code_and_tables(article, left_out)
-            not_content = left_out | extras | teasers
-            further = self._further_parts(container, not_content)
+            further = self._further_parts(container, left_out | extras | teasers)
             lead = self._lead(container, prose.without(further))
             roots = sorted([*lead, *further, container], key=lambda element: element.index)
-            left_out |= self._round_an_article(container, left_out, extras, teasers)
-            left_out |= {each for each in not_content if not container.holds(each)}
+            # In a further part, a date or a "meta" box is a fact, such as a time to cook.
+            inner = {e for e in extras if container.holds(e) or e.tag in ("button", "form")}
+            left_out |= self._round_an_article(container, left_out, inner, teasers)
+            left_out |= {each for each in teasers if not container.holds(each)}
         else:
             container = self._main or self._region(seen, left_out | teasers)
             roots = [container]

@@ -16,7 +16,7 @@ def repeated(html, count=4):
 
 ITEMS = f"<ul>{repeated('<li>2 cups of KEEP{n}')}</ul>"
 CONTENT = {
-    "recipe card": f"{STORY}<div class=card><h2>KEEPtitle</h2>{ITEMS}</div>",
+    "recipe card": f"{STORY}<div class=card><p class=meta>KEEPtime</p>{ITEMS}</div>",
     "column of ingredients": f"<div class=row><div class=col>{ITEMS}</div>{STORY}</div>",
     "box of facts": f"<article><aside><h2>KEEPtitle</h2>{ITEMS}</aside>{STORY}</article>",
     "terms": f"<div><dl>{repeated('<dt>KEEP{n}<dd>1')}</dl></div>{STORY}",
