@@ -146,11 +146,11 @@ class LimitedProtocol(ResponseHandler):
 
     def data_received(self, data: bytes) -> None:
         attempt = self.attempt
-        body_bytes = attempt.body.total_bytes if attempt.body else 0
-        if not data:
-            if attempt.body is not None and attempt.body.is_eof():
-                return None  # each read wakes the parser, which has nothing left to do
-        elif attempt.wire_bytes > MAX_FRAMING_BYTES and not self.upgraded:
+        body = attempt.body
+        if not data and body is not None and body.is_eof():
+            return None  # each read wakes the parser, which has nothing left to do
+        body_bytes = 0 if body is None else body.total_bytes
+        if attempt.wire_bytes > MAX_FRAMING_BYTES and data and not self.upgraded:
             # Judged before the parser takes more, since by then it has finished with the last
             # piece. aiohttp does not count chunks, but each holds at least one byte. That allowance
             # must not be spent on one run of trailers, which the parser would keep in memory.
