@@ -14,7 +14,7 @@ import ssrfguard.requests
 
 import safefetch
 import safefetch.requests
-from benchmarks.rig import interleaved, nginx, print_head, print_row
+from benchmarks.rig import beside, nginx, print_head, print_row
 
 ROUNDS = 9
 POLICY = safefetch.Policy(allow_networks=["127.0.0.1"])
@@ -83,10 +83,10 @@ def measure(site, title, ours, peers, page, size, count, has_new_hosts):
     with contextlib.ExitStack() as stack:
         sessions = [getattr(Sessions(site), name)() for name in [ours, *peers.split()]]
         work = [workload(stack.enter_context(each), urls, size, count) for each in sessions]
-        our_cost, *costs = interleaved(work, ROUNDS)
-    for peer, cost in zip(peers.split(), costs, strict=True):
+        our_cost, costs = beside(work, ROUNDS)
+    for peer, (cost, ratio) in zip(peers.split(), costs, strict=True):
         figures = [f"{each.cpu * 1e6:,.0f} ({each.wall * 1e6:,.0f})" for each in (our_cost, cost)]
-        print_row(title, NAMES[peer], *figures, f"{cost.cpu / our_cost.cpu:.2f}")
+        print_row(title, NAMES[peer], *figures, f"{ratio:.2f}")
 
 
 def main(chosen):

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import multiprocessing
 import socket
-import statistics
 import sys
 import threading
 
@@ -17,7 +16,7 @@ import aiohttp
 import safefetch
 import safefetch.aiohttp
 from benchmarks.peers import workload
-from benchmarks.rig import chunked_page, medians, nginx, print_head, print_row, timed, trust
+from benchmarks.rig import beside, chunked_page, nginx, print_head, print_row, trust
 
 ROUNDS = 41
 POLICY = safefetch.Policy(allow_networks=["127.0.0.1"])
@@ -74,13 +73,11 @@ def compare(title, urls, size, at_once, count, mode):
     with asyncio.Runner() as runner:
         both = runner.run(sessions(force_close=mode in (NO_KEEP_ALIVE, NEW_HOSTS)))
         work = [workload(getter(each), runner, urls, size, at_once, count) for each in both]
-        rounds = [[timed(each) for each in work] for _ in range(ROUNDS + 1)][1:]
+        ours, [(stock, ratio)] = beside(work, ROUNDS)
         for session in both:
             runner.run(session.close())
-    figures = [f"{each.cpu * 1e6:,.0f}" for each in medians(rounds)]
-    # Within each round, since a fetch's cost moves with what else the machine is doing.
-    ratio = statistics.median(ours.cpu / stock.cpu for ours, stock in rounds)
-    print_row(title, *figures, f"{ratio:.2f}")
+    figures = [f"{each.cpu * 1e6:,.0f}" for each in (ours, stock)]
+    print_row(title, *figures, f"{1 / ratio:.2f}")
 
 
 def measure(site, title, page, size, at_once, count, mode):

@@ -14,9 +14,9 @@ import ssrfguard.httpx
 
 import safefetch
 import safefetch.httpx2
-from benchmarks.rig import DOMAIN, interleaved, nginx, print_head, print_row, trust
+from benchmarks.rig import DOMAIN, beside, nginx, print_head, print_row, trust
 
-ROUNDS = 9
+ROUNDS = 15
 NEW_HOSTS = "a new host for each fetch"
 POLICY = safefetch.Policy(allow_networks=["127.0.0.1"])
 
@@ -172,10 +172,10 @@ def measure(site, title, ours, peers, size, at_once, count, mode):
             for name in [ours, *peers.split()]
             for fetches in [10 if name == "safehttpx" else count]
         ]
-        our_cost, *costs = interleaved(work, ROUNDS)
-    for peer, cost in zip(peers.split(), costs, strict=True):
+        our_cost, costs = beside(work, ROUNDS)
+    for peer, (cost, ratio) in zip(peers.split(), costs, strict=True):
         figures = [f"{each.cpu * 1e6:,.0f} ({each.wall * 1e6:,.0f})" for each in (our_cost, cost)]
-        print_row(title, NAMES[peer], *figures, f"{cost.cpu / our_cost.cpu:.2f}")
+        print_row(title, NAMES[peer], *figures, f"{ratio:.2f}")
 
 
 def main(chosen):

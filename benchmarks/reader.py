@@ -203,7 +203,7 @@ def made_pages(origins):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("what", choices=["manual", "corpus", "made"])
+    parser.add_argument("what", nargs="?", default="manual", choices=["manual", "corpus", "made"])
     parser.add_argument("directory", nargs="?", type=Path, default=PYTHON_DOCS)
     parser.add_argument("--pages", type=int, default=60, help="how many of a manual to sample")
     args = parser.parse_args()

@@ -154,6 +154,20 @@ def interleaved(contenders, rounds):
     return medians([[timed(work) for work in contenders] for _ in range(rounds + 1)][1:])
 
 
+def beside(contenders, rounds):
+    """The first one's median cost, and for each other one its own and its CPU over the first's.
+
+    That ratio is taken within each round, since costs move with what else the machine is doing.
+    """
+    timings = [[timed(work) for work in contenders] for _ in range(rounds + 1)][1:]
+    ratios = [
+        statistics.median(each[index].cpu / each[0].cpu for each in timings)
+        for index in range(1, len(contenders))
+    ]
+    first, *others = medians(timings)
+    return first, list(zip(others, ratios, strict=True))
+
+
 def medians(rounds):
     return [
         Cost(*map(statistics.median, zip(*column, strict=True)))
