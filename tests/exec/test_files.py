@@ -238,3 +238,18 @@ def test_a_file_given_as_input_keeps_its_mode_and_shares_its_position(run_as_eit
         assert output(run(*python(code), stdin=given)) == "sec"
         assert given.read() == b"ret"
     assert stat.S_IMODE((run.home / "secret").stat().st_mode) == 0o600
+
+
+def test_it_gets_no_later_mount_of_the_hosts_since_that_would_be_writable(run_as_either):
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
+    run = run_as_either
+    (run.project / "disk").mkdir()
+    work = "echo; until [ -e mounted ]; do sleep 0.05; done; rm disk/old; mkdir disk/new"
+    host = """
+        mount --make-rshared /
+        "$@" | { read _; mount -t tmpfs disk disk; touch disk/old mounted; cat; ls disk; }
+    """
+    command = ["unshare", "--mount", "sh", "-c", host, "sh", *run.command(*shell(work))]
+    options = run.options(stdin=subprocess.DEVNULL, timeout=60)
+    assert subprocess.check_output(command, **options) == b"old\n"

@@ -16,7 +16,7 @@ from safefetch.rules.text import printable
 from safefetch.sandbox import command, remedies
 from safefetch.sandbox.cgroup import Cgroup
 from safefetch.sandbox.descriptors import Descriptors, pipe
-from safefetch.sandbox.exec import init, own_code, restrictions, root, streams, unanswered
+from safefetch.sandbox.exec import init, namespaces, own_code, restrictions, root, streams
 from safefetch.sandbox.exec.job import Job
 from safefetch.sandbox.exec.terminal import Terminal
 from safefetch.sandbox.python_environment import own_environment
@@ -63,8 +63,12 @@ class Confinement:
             orders = restrictions.for_init(self._job.layout.writable, shared)
         orders |= {"streams": standard, "terminal": inner, **self._orders_for_the_command()}
         orders["input_file"] = input_file and streams.INPUT_FILE
-        self.sockets = network.bind(self._receive(len(network.socket_kinds)))
-        self.watch = unanswered.open_watch(self.sockets.dns)
+        mounts, *unbound = self._receive(1 + len(network.socket_kinds))
+        try:  # not in `Descriptors`, which a forked helper loses
+            self.sockets = network.bind(unbound)
+            self.watch = namespaces.finish(self.sockets.dns, mounts)
+        finally:
+            os.close(mounts)
         if self.cgroup is not None:
             self.cgroup.gather(self._process.pid)
         orders["is_foreground"] = terminal is not None and terminal.take()

@@ -41,7 +41,7 @@ def main(control: int, socket_kinds: list[tuple[int, int]]) -> None:
     call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)
     channel = _socket.socket(fileno=control)
     os.set_inheritable(control, False)
-    send_sockets(channel, socket_kinds)
+    send_descriptors(channel, socket_kinds)
     _, ancillary, _, _ = channel.recvmsg(1, 64)
     if not ancillary:
         return
@@ -70,10 +70,13 @@ def call(function: str, *arguments: object) -> int:
     return result
 
 
-def send_sockets(channel: _socket.socket, kinds: list[tuple[int, int]]) -> None:
+def send_descriptors(channel: _socket.socket, kinds: list[tuple[int, int]]) -> None:
+    """Send out our mount namespace, and then an unbound socket of each kind."""
     made = [_socket.socket(*kind) for kind in kinds]
-    packed = struct.pack(f"{len(made)}i", *(each.fileno() for each in made))
+    mounts = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+    packed = struct.pack(f"{len(made) + 1}i", mounts, *(each.fileno() for each in made))
     channel.sendmsg([b"\0"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)])
+    os.close(mounts)
     for each in made:
         each.close()
 

@@ -12,17 +12,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
-import os
 import socket
 import struct
 from collections.abc import Iterator
 
 from safefetch.sandbox import netlink
-from safefetch.sandbox.exec.init import call
 from safefetch.sandbox.network import Network
 
-_SIOCGSKNS, _NS_GET_USERNS = 0x894C, 0xB701
 _SO_ATTACH_FILTER = 26
 _SYN, _RST_ACK = 0x02, 0x14
 _PACKETS_A_TURN = 64
@@ -36,33 +32,15 @@ _ONLY_SYN = (  # classic BPF: operation, jump if true, jump if false, operand
 )
 
 
-def open_watch(member: socket.socket) -> socket.socket | None:
-    """The raw socket, in the network that `member` is in. Call it before starting any thread."""
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        # Only a process that has entered the namespaces can make it, and none can come back.
-        if (helper := os.fork()) == 0:
-            try:
-                _make_watch(member, theirs)
-            finally:
-                os._exit(0)
-        theirs.close()
-        _, descriptors, _, _ = socket.recv_fds(ours, 1, 1)
-        os.waitpid(helper, 0)
-    return socket.socket(fileno=descriptors[0]) if descriptors else None
-
-
-def _make_watch(member: socket.socket, reply: socket.socket) -> None:
-    network = fcntl.ioctl(member, _SIOCGSKNS)
-    call("setns", fcntl.ioctl(network, _NS_GET_USERNS), 0)
-    call("setns", network, 0)
+def open_watch() -> socket.socket:
+    """The raw socket. The caller must have entered the sandbox's network, with capabilities."""
     watch = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP)
     watch.setsockopt(socket.IPPROTO_IP, socket.IP_HDRINCL, 1)
     program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *i) for i in _ONLY_SYN))
     header = struct.pack("HP", len(_ONLY_SYN), ctypes.addressof(program))
     watch.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, header)
     netlink.add_default_route(socket.socket(socket.AF_NETLINK, socket.SOCK_RAW))
-    socket.send_fds(reply, [b"\0"], [watch.fileno()])
+    return watch
 
 
 def read_attempts(watch: socket.socket, network: Network) -> Iterator[tuple[str, int]]:
