@@ -279,7 +279,9 @@ def test_an_interrupt_at_a_random_instant_leaks_nothing():
                 box.read_file('a/b'), box.list_files()
         def held():
             gc.collect()
-            return sorted(os.listdir('/proc/self/fd')), threading.active_count()
+            # Python keeps a dummy for each thread that it did not start, even after it ends.
+            threads = [each for each in threading.enumerate() if 'Dummy' not in each.name]
+            return sorted(os.listdir('/proc/self/fd')), len(threads)
         policies = [None, Policy(allow_hosts=[])]
         use(policies[1])
         started = time.monotonic(); use(policies[1]); seconds = time.monotonic() - started

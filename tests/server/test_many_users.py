@@ -50,7 +50,7 @@ def test_a_hundred_users_come_and_go_thirty_at_once(serve):
     assert (len(ids), service.metric("sandboxes")) == (100, 0)
     assert len({directory.name for directory in cgroups}) >= 90
     service.wait_for("sandboxes_warm", 2)
-    eventually(lambda: service.descriptors() == descriptors)
+    eventually(lambda: service.descriptors() <= descriptors)  # one may have been closing then
     spares = service.descendants()
     assert len(spares) == process_count
     assert not any(map(is_running, processes - spares))
