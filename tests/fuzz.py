@@ -31,6 +31,7 @@ with atheris.instrument_imports(include=["safefetch"]):
     from safefetch.rules.patterns import parse_pattern
     from safefetch.rules.url import parse_url
     from safefetch.sandbox import messages
+    from safefetch.sandbox.inside import replies
     from tests.support.parsers import check_agreement
 
 
@@ -103,8 +104,10 @@ def server_name(data):
 
 def sandbox_message(data):
     messages.hint_in(data)
-    with contextlib.suppress(messages.BadMessage):
-        assert -64 <= messages.parse_reply(data, 1).exit_code <= 255
+    with contextlib.suppress(messages.BadReply):
+        for kind, content in messages.parse_replies(data, 1):
+            if kind == replies.FINISHED:
+                assert isinstance(messages.parse_outcome(content).exit_code, int)
 
 
 def response_beside_h11(data):
@@ -189,7 +192,10 @@ SEEDS = {
     ],
     proxy_response: RESPONSES,
     server_name: [client_hello()],
-    sandbox_message: [b"\0\0\0\1\0\0\0", b"x\nOSError: [Errno 24]\n"],
+    sandbox_message: [
+        replies.HEAD.pack(replies.FINISHED, 1, 2) + bytes(2),
+        b"x\nOSError: [Errno 24]\n",
+    ],
     response_beside_h11: RESPONSES,
     request_head: [b"POST|/a?b|Content-Length|1|X-A|b c"],
     body_text: [b"\5<?xml encoding='euc-jp'?>\xa4\xa2", b"\3<meta charset=big5>\xa4\x40"],

@@ -24,6 +24,14 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit code."""
+    try:
+        return _run(list(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        return 130  # as a shell reports SIGINT
+
+
+def _run(arguments: list[str]) -> int:
     # httpx loads its own command line, with click and rich, wherever those are installed. That
     # takes as long as all the rest of it, and httpx carries on without if the import fails.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
@@ -32,7 +40,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from safefetch.cli.exits import Exit, complain, exit_code_for
 
-    arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="safefetch",
         description="Fetch URLs chosen by people and models you do not trust.",
@@ -53,8 +60,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         code = int(args.run(args))
         sys.stdout.flush()
-    except KeyboardInterrupt:
-        return Exit.INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit would flush again
         return Exit.FAILED

@@ -18,7 +18,6 @@ class Exit(IntEnum):
     REFUSED = 3
     BUDGET = 4
     NETWORK = 5
-    INTERRUPTED = 130
 
 
 def exit_code_for(error: Exception) -> Exit:

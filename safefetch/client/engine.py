@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import ssl
 from collections.abc import Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import httpx
@@ -35,6 +35,16 @@ from safefetch.rules.chain import IDEMPOTENT_METHODS, Hop, Request
 from safefetch.rules.url import parse_url
 
 _NONE: Mapping[str, Any] = {}
+
+Headers = tuple[tuple[bytes, bytes], ...]
+
+
+@lru_cache(maxsize=32)
+def _offering_what_we_decode(headers: Headers) -> Headers:
+    return tuple(
+        (name, decodable(value) if name.lower() == b"accept-encoding" else value)
+        for name, value in headers
+    )
 
 
 class Engine:
@@ -80,11 +90,12 @@ class Engine:
         lease = Lease(pool, (self._identity, context, runtime, url.scheme, url.host, url.port))
         try:
             self.route.check(url)
-            until = budget.until(Phase.POOL, timeouts.get("pool"))
-            try:
-                await pool.admit(lease, runtime, until)
-            except TimeUp:
-                raise budget.out_of_time(Phase.POOL, until) from None
+            if signal := pool.admit(lease, runtime):
+                until = budget.until(Phase.POOL, timeouts.get("pool"))
+                try:
+                    await signal.wait(until)
+                except TimeUp:
+                    raise budget.out_of_time(Phase.POOL, until) from None
             head = await self._send_on(lease, hop, runtime, context, timeouts, trace)
             if trace:
                 await trace.complete((head.version, head.status, head.reason, head.headers))
@@ -145,13 +156,10 @@ class Engine:
     def _writer(self, request: Request) -> tuple[RequestWriter, str]:
         """With the token that a proxy's own reply must repeat, if it is handed the request."""
         url, target, token = request.url, request.url.target, ""
-        headers = request.headers.copy()
-        for index, (name, value) in enumerate(headers):
-            if name.lower() == b"accept-encoding":
-                headers[index] = name, decodable(value)
+        headers = _offering_what_we_decode(tuple(request.headers))
         if self.route.upstreams and (upstream := self.route.forwarder_for(url)):
             target, token = url.origin + target, os.urandom(16).hex()
-            headers += forwarding_headers(upstream, token)
+            headers += tuple(forwarding_headers(upstream, token))
         try:
             return RequestWriter(request.method.encode(), target.encode(), headers), token
         except BadMessage as error:

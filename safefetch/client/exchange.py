@@ -100,7 +100,9 @@ class Exchange:
         self._given += len(piece)
         if not piece or self._given == self.length:
             self._has_ended = True
-            await self.aclose()
+            self._release(may_reuse=True)
+            if self.trace:
+                await self.aclose()
         return piece
 
     async def read_all(self) -> bytes:

@@ -80,15 +80,15 @@ class Pool:
         # Re-entrant, since the collector may free an abandoned lease at any moment.
         self._lock = threading.RLock()
 
-    async def admit(self, lease: Lease, runtime: Runtime, until: float) -> None:
-        """Wait for room, first come first served. Release the lease whatever this does."""
+    def admit(self, lease: Lease, runtime: Runtime) -> Signal | None:
+        """What to wait on if there is no room yet. It is first come, first served."""
         with self._lock:
             if len(self.busy) < self._max_open and not self._waiters:
                 self.busy[lease.key] = None
-                return
+                return None
             signal = self._waiters[lease.key] = runtime.signal()
             self._admit_waiters()  # making the signal may have set off the collector
-        await signal.wait(until)
+        return signal
 
     def free(self, key: object, keep_for: object = None) -> None:
         """Take a place back. Its connection is kept for that origin if given, or else closed."""

@@ -58,7 +58,7 @@ class BodyDecoder:
                 self._make_layers()
             return self._pass_through(0, data)
         allowed = self._budget.decoded.take(self._budget.received.take(data))
-        self.truncated = self._is_cut(allowed, data)
+        self.truncated = allowed is not data and self._is_cut(allowed, data)
         return iter((allowed,))
 
     def finish(self, is_framed: bool) -> None:

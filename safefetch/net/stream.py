@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import mmap
 import os
+import select
 import socket
 import sys
 import threading
@@ -64,6 +65,8 @@ class Stream(ABC):
 class SocketStream(Stream):
     """One task or thread may read while another writes, and any may close it under them."""
 
+    _poller: select.poll | None = None
+
     def __init__(self, sock: socket.socket, runtime: Runtime) -> None:
         self.socket = sock
         self._runtime = runtime
@@ -104,7 +107,12 @@ class SocketStream(Stream):
             await self._wait(True, until)
 
     def has_input(self) -> bool:
-        return self._is_closed or is_ready((self.socket,), False)
+        if self._is_closed or not hasattr(select, "poll"):
+            return self._is_closed or is_ready((self.socket,), False)
+        if self._poller is None:  # kept, since this is asked before each request
+            self._poller = select.poll()
+            self._poller.register(self.socket, select.POLLIN)
+        return bool(self._poller.poll(0))
 
     def close(self) -> None:
         self._is_closed = True

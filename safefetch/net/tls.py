@@ -108,6 +108,8 @@ class TlsStream(Stream):
             self.has_ended = True  # many servers close without close_notify; browsers accept that
         self.incoming.write(data)
         at, size = self._record_left, len(data)
+        while at + _HEADER_SIZE <= size and not self._header:  # as below, for whole headers
+            at += _HEADER_SIZE + (data[at + 3] << 8 | data[at + 4])
         while at < size:
             wanted = _HEADER_SIZE - len(self._header)
             header = self._header + data[at : at + wanted]

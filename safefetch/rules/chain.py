@@ -16,6 +16,7 @@ from safefetch.rules.url import Url, parse_url
 
 IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 REDIRECT_STATUSES = frozenset({301, 302, 303, 307, 308})
+_ANY_ORIGIN = Reach.ANY_ORIGIN  # looking a member up takes as long as the rest of its header
 _NON_ASCII = rb"[\x80-\xff]"
 
 Body = bytes | Iterable[bytes] | AsyncIterable[bytes]
@@ -156,17 +157,18 @@ def _cleaned(hop: Hop, send_credentials: bool, ledger: CookieLedger | None) -> H
         raise _unsafe(url, "CONNECT would hand over a raw connection")
     kept = [(b"Host", url.authority.encode())]
     stripped = []
-    for name, value in headers:
-        lower, reach = name.lower(), reach_of(name)
-        if lower == b"host":
+    for header in headers:
+        name, value = header
+        if (reach := reach_of(name)) is _ANY_ORIGIN:
+            kept.append(header)
+        elif (lower := name.lower()) == b"host":
             _check_host(url, value)
         elif lower == b"upgrade":
             raise _unsafe(url, "an Upgrade header would hand over a raw connection")
         elif lower == b"content-length" and values_of(headers, b"transfer-encoding"):
             raise _unsafe(url, "it has both Content-Length and Transfer-Encoding")
         elif (
-            reach is Reach.ANY_ORIGIN
-            or (lower, value) == (b"content-length", b"0")
+            (lower, value) == (b"content-length", b"0")
             or (reach is Reach.FIRST_ORIGIN and not hop.has_left)
             or (reach is Reach.CREDENTIAL and send_credentials and not hop.has_left)
         ):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import socket
+import struct
 from collections.abc import Callable
 
 from safefetch.errors import Blocked, needs_extra
@@ -14,13 +15,15 @@ from safefetch.sandbox.network import Network, url_of
 
 with needs_extra("sandbox"):
     import dns.exception
-    import dns.message
-    import dns.rcode
-    import dns.rdatatype
-    import dns.rrset
+    import dns.name  # not dns.message, whose import would be a fifth of a command's start
 
 _TTL_SECONDS = 60
 _MAX_QUERY_BYTES = 512  # a question fits, and nothing after it is read
+# The fixed parts of a message (RFC 1035 section 4.1).
+_HEADER, _QUESTION, _RECORD = struct.Struct("!6H"), struct.Struct("!2H"), struct.Struct("!3HIH")
+_IS_REPLY_OR_NO_QUERY, _WANTS_RECURSION, _RECURSIVE_REPLY, _NO_SUCH_NAME = 0xF800, 0x100, 0x8080, 3
+_ADDRESS_QUESTION = (1, 1)  # type A, class IN
+_NAME_IN_THE_QUESTION = 0xC000 | _HEADER.size
 
 
 class NameServer:
@@ -41,26 +44,28 @@ class NameServer:
     def reply_to(self, packet: bytes) -> bytes | None:
         """The answer to a query, or None for a packet that is not one."""
         try:
-            query = dns.message.from_wire(packet, question_only=True)
-            (question,) = query.question
-            response = dns.message.make_response(query, recursion_available=True)
-        except (dns.exception.DNSException, ValueError):
+            number, flags, questions, *_ = _HEADER.unpack_from(packet)
+            asked, size = dns.name.from_wire(packet, _HEADER.size)
+            question = _QUESTION.unpack_from(packet, _HEADER.size + size)
+        except (dns.exception.DNSException, struct.error):
             return None
-        name = question.name.to_text(omit_final_dot=True).lower()
-        wants_address = question.rdtype == dns.rdatatype.A
+        if flags & _IS_REPLY_OR_NO_QUERY or questions != 1:
+            return None
+        name = asked.to_text(omit_final_dot=True).lower()
+        wants_address = question == _ADDRESS_QUESTION
         try:
             is_allowed = self._check(name)
         except Blocked as refusal:
             is_allowed = False
             if wants_address:  # clients ask for IPv6 too, which would count each refusal twice
                 self._on_refusal(refusal)
-        if not is_allowed:
-            response.set_rcode(dns.rcode.NXDOMAIN)
-        elif wants_address:
-            address = self._network.placeholder_for(name)
-            record = dns.rrset.from_text(question.name, _TTL_SECONDS, "IN", "A", address)
-            response.answer.append(record)
-        return response.to_wire()
+        flags = _RECURSIVE_REPLY | flags & _WANTS_RECURSION | (0 if is_allowed else _NO_SUCH_NAME)
+        record = b""
+        if is_allowed and wants_address:
+            address = socket.inet_aton(self._network.placeholder_for(name))
+            record = _RECORD.pack(_NAME_IN_THE_QUESTION, *question, _TTL_SECONDS, 4) + address
+        header = _HEADER.pack(number, flags, 1, bool(record), 0, 0)
+        return header + (asked.to_wire() or b"") + _QUESTION.pack(*question) + record
 
     def _check(self, name: str) -> bool:
         """Whether this is a host name at all. Raises `Blocked` if no port of it is allowed."""

@@ -1,7 +1,6 @@
 import asyncio
 import contextlib
 import gc
-import math
 import os
 import socket
 import subprocess
@@ -265,9 +264,9 @@ async def test_closing_a_response_under_its_reader_is_an_error_not_an_end(origin
 def test_a_slot_freed_by_the_collector_wakes_the_next_waiter():
     pool = Pool(ONE)
     first, second = [Lease(pool, "a")], Lease(pool, "a")
-    run_blocking(pool.admit(first[0], BLOCKING, math.inf))
+    assert pool.admit(first[0], BLOCKING) is None
     collecting = types.SimpleNamespace(signal=lambda: first.clear() or BLOCKING.signal())
-    run_blocking(pool.admit(second, collecting, time.monotonic() + 1))
+    run_blocking(pool.admit(second, collecting).wait(time.monotonic() + 1))
     assert list(pool.busy) == [second.key]
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import sys
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 from safefetch.errors import naming_descriptor_shortage
 from safefetch.net.runtimes.base import (
@@ -31,11 +32,18 @@ __all__ = [
 
 def current_async_runtime() -> Runtime:
     """trio's inside a trio task, and otherwise asyncio's."""
-    try:
-        is_trio = "trio" in sys.modules and sys.modules["trio"].lowlevel.current_task()
-    except (RuntimeError, AttributeError):  # the latter while another thread is importing trio
-        is_trio = False
+    # Asked first, since httpcore imports trio wherever it is installed, and trio is slow to say no.
+    if "asyncio" in sys.modules and _in_task(sys.modules["asyncio"]):
+        return _load("asyncio")
+    is_trio = _in_task(getattr(sys.modules.get("trio"), "lowlevel", None))
     return _load("trio" if is_trio else "asyncio")
+
+
+def _in_task(library: Any) -> bool:
+    try:
+        return library.current_task() is not None
+    except (RuntimeError, AttributeError):  # the latter while another thread is importing it
+        return False
 
 
 @cache
