@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import itertools
 import sys
 
@@ -157,7 +158,7 @@ def workload(get, runner, urls, size, at_once, count):
         await asyncio.gather(*(worker(batch) for _ in range(at_once)))
         return count
 
-    return (lambda: runner.run(concurrent())) if asyncio.iscoroutinefunction(get) else blocking
+    return (lambda: runner.run(concurrent())) if inspect.iscoroutinefunction(get) else blocking
 
 
 def measure(site, title, ours, peers, size, at_once, count, mode):

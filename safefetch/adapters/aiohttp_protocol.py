@@ -52,7 +52,7 @@ class Attempt:
     phase = Phase.POOL
     body: aiohttp.StreamReader | None = None  # as it is sent, once the final head has come
     refusal: Blocked | None = None  # why the connection was cut, if we cut it
-    wire_bytes = 0
+    wire_bytes = body_bytes = 0
     bytes_without_body = 0  # since the body last grew
 
     def __init__(
@@ -121,7 +121,7 @@ class LimitedProtocol(ResponseHandler):
         self.attempt = attempt  # the one that is using the connection, or used it last
         self.address = address
         self._alarm: asyncio.TimerHandle | None = None
-        self._alarm_at = inf
+        self._alarm_at, self._is_paused = inf, False
 
     def serve(self, attempt: Attempt) -> None:
         """Take on a request, and cut the connection if its deadline passes, read or unread.
@@ -144,13 +144,25 @@ class LimitedProtocol(ResponseHandler):
         else:
             self._cut(attempt.hop.budget.past_deadline(Phase.RECEIVE))
 
+    def pause_reading(self) -> None:
+        self._is_paused = True
+        super().pause_reading()
+
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        """aiohttp asks for this after every chunk that is read, and it is slow to do nothing."""
+        if self._is_paused:
+            self._is_paused = not resume_parser  # the parser is then still to be woken
+            super().resume_reading(resume_parser)
+
     def data_received(self, data: bytes) -> None:
         attempt = self.attempt
         body = attempt.body
-        if not data and body is not None and body.is_eof():
-            return None  # each read wakes the parser, which has nothing left to do
+        if not data:  # it wakes the parser, which may have nothing left to do
+            return None if body and body.is_eof() else super().data_received(data)
         body_bytes = 0 if body is None else body.total_bytes
-        if attempt.wire_bytes > MAX_FRAMING_BYTES and data and not self.upgraded:
+        if body_bytes > attempt.body_bytes:
+            attempt.body_bytes, attempt.bytes_without_body = body_bytes, 0
+        if attempt.wire_bytes > MAX_FRAMING_BYTES and not self.upgraded:
             # Judged before the parser takes more, since by then it has finished with the last
             # piece. aiohttp does not count chunks, but each holds at least one byte. That allowance
             # must not be spent on one run of trailers, which the parser would keep in memory.
@@ -158,12 +170,8 @@ class LimitedProtocol(ResponseHandler):
             if attempt.wire_bytes > allowed or attempt.bytes_without_body > MAX_FRAMING_BYTES:
                 return self._cut(attempt.hop.budget.out_of_framing())
         attempt.wire_bytes += len(data)
-        super().data_received(data)
-        if attempt.body is not None and attempt.body.total_bytes > body_bytes:
-            attempt.bytes_without_body = 0
-        else:
-            attempt.bytes_without_body += len(data)
-        return None
+        attempt.bytes_without_body += len(data)
+        return super().data_received(data)
 
     def feed_data(self, data: tuple[Any, aiohttp.StreamReader], size: int = 0) -> None:
         """Take each head from the parser."""

@@ -252,6 +252,7 @@ class Sandbox:
             )
             if self._egress is not None:
                 stack.callback(self._egress.close)
+                jail.wake()  # the interpreter starts while the proxy does
                 self._egress.start(jail.take_sockets())
             # Also when the sandbox is dropped, or the application exits, without a close.
             self._release = weakref.finalize(self, _close_in, self._owner, stack.pop_all())
