@@ -42,6 +42,7 @@ nav:
       - httpcore.md
   - Agents:
       - reader.md
+      - hidden-text.md
       - mcp.md
       - exec.md
   - The sandbox:
