@@ -1,4 +1,4 @@
-"""`safe_fetch` and `Fetcher`: thin sync and async drivers of a `Session`."""
+"""`safe_fetch` and `Fetcher`: thin sync and async drivers of a `FetchSession`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from safefetch.fetch.batch import DEFAULT_CONCURRENCY, DEFAULT_PER_HOST, Batch, 
 from safefetch.fetch.download import FilePath, Progress
 from safefetch.fetch.request import build_request
 from safefetch.fetch.response import AsyncBody, Response, SyncBody, streaming
-from safefetch.fetch.session import Options, Session
+from safefetch.fetch.session import FetchSession, Options
 from safefetch.net.runtimes import BLOCKING, Runtime, current_async_runtime, run_blocking
 from safefetch.settings import (
     FetcherOptions,
@@ -61,7 +61,7 @@ async def safe_fetch_async(url: UrlLike, **options: Unpack[FetchOptions]) -> Res
 async def _fetch_once(url: UrlLike, options: Options, runtime: Runtime) -> Response:
     rest = dict(options)
     route = {name: rest.pop(name) for name in RouteOptions.__optional_keys__ & rest.keys()}
-    return await Session(_shared_pool, route).fetch(url, rest, runtime)
+    return await FetchSession(_shared_pool, route).fetch(url, rest, runtime)
 
 
 class _BaseFetcher:
@@ -75,7 +75,7 @@ class _BaseFetcher:
         """
         check_names(settings, FetcherOptions)
         self._pool = Pool(settings.get("limits"))
-        self._session = Session(self._pool, settings)
+        self._session = FetchSession(self._pool, settings)
 
     def _batch(
         self,

@@ -36,7 +36,7 @@ Options = Mapping[str, Any]
 _DEFAULT_PLAN = Plan()
 
 
-class Session:
+class FetchSession:
     """Settings and an engine. It keeps nothing from one fetch to the next but connections."""
 
     def __init__(self, pool: Pool, settings: Options) -> None:

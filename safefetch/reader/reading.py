@@ -10,7 +10,7 @@ from safefetch.client.pool import Pool
 from safefetch.decisions import report_refusal
 from safefetch.errors import Phase
 from safefetch.fetch.response import Response
-from safefetch.fetch.session import Session
+from safefetch.fetch.session import FetchSession
 from safefetch.net.runtimes import BLOCKING, Runtime, TimeUp, current_async_runtime, run_blocking
 from safefetch.reader.document import Document, Unreadable
 from safefetch.reader.formats import format_of, is_named_as_pdf, media_type_of
@@ -82,7 +82,7 @@ async def _read(
     check_budget_memory(memory)
     headers = httpx.Headers(options.get("headers"), encoding="utf-8")
     headers.setdefault("Accept", _ACCEPT)
-    session = Session(_connections, {**options, "headers": headers.raw})
+    session = FetchSession(_connections, {**options, "headers": headers.raw})
     request = {name: options[name] for name in _REQUEST_ONLY if name in options}
     WORKERS.warm_up()
 
@@ -111,7 +111,11 @@ async def _read(
 
 
 async def _converted(
-    response: Response, exchange: Exchange, job: dict[str, Any], runtime: Runtime, session: Session
+    response: Response,
+    exchange: Exchange,
+    job: dict[str, Any],
+    runtime: Runtime,
+    session: FetchSession,
 ) -> dict[str, Any]:
     """Read the body, and have a worker turn it into the fields of a `Document`."""
     budget, url = exchange.hop.budget, exchange.hop.request.url

@@ -13,14 +13,14 @@ from typing import Any
 from safefetch.sandbox import Output, messages
 from safefetch.sandbox.remote_protocol import CELL_HEADER, EVENT_LINES, SANDBOXES, Code, Failure
 from safefetch.server.call import HEARTBEAT_SECONDS, Call, json_line
-from safefetch.server.lease import Lease
-from safefetch.server.pool import Pool
+from safefetch.server.lease import SandboxLease
+from safefetch.server.pool import SandboxPool
 
 
 class Api:
     """Each method answers one request. What it raises, `app` turns into an error answer."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: SandboxPool) -> None:
         self._pool = pool
 
     async def open(self, call: Call) -> None:
@@ -34,7 +34,7 @@ class Api:
         if method == "DELETE" and (cell := re.fullmatch("cells/([0-9]{1,18})", path)):
             lease.kill(int(cell[1]))
             return await call.answer_json({})
-        handlers: dict[tuple[str, str], Callable[[Call, Lease], Awaitable[None]]] = {
+        handlers: dict[tuple[str, str], Callable[[Call, SandboxLease], Awaitable[None]]] = {
             ("GET", ""): self._describe,
             ("DELETE", ""): self._close,
             ("POST", "cells"): _run,
@@ -47,14 +47,14 @@ class Api:
             raise no_such_request()
         return await handler(call, lease)
 
-    async def _describe(self, call: Call, lease: Lease) -> None:
+    async def _describe(self, call: Call, lease: SandboxLease) -> None:
         await call.answer_json(self._description(lease))
 
-    async def _close(self, call: Call, lease: Lease) -> None:
+    async def _close(self, call: Call, lease: SandboxLease) -> None:
         await self._pool.end(lease, "closed")
         await call.answer_json({})
 
-    def _description(self, lease: Lease) -> dict[str, Any]:
+    def _description(self, lease: SandboxLease) -> dict[str, Any]:
         return {
             "id": lease.id,
             "audit_id": lease.box.id,
@@ -67,7 +67,7 @@ def no_such_request() -> Failure:
     return Failure(Code.NOT_FOUND, f"no such method and path: begin with POST {SANDBOXES}")
 
 
-async def _run(call: Call, lease: Lease) -> None:
+async def _run(call: Call, lease: SandboxLease) -> None:
     fields = await call.fields(["code", "stream_output"])
     code = _field(fields, "code", str, "a string")
     stream_output = _field(fields, "stream_output", bool, "true or false", False)
@@ -82,7 +82,7 @@ async def _run(call: Call, lease: Lease) -> None:
             await call.answer_json((await lease.run(code)).to_dict())
 
 
-async def _run_with_events(call: Call, lease: Lease, code: str, stream_output: bool) -> None:
+async def _run_with_events(call: Call, lease: SandboxLease, code: str, stream_output: bool) -> None:
     """The cell never waits for the client: what it may print is bounded, so it is kept."""
     events = _Events()
     cell = lease.begin_cell(code, events.add_output if stream_output else None)
@@ -128,17 +128,17 @@ class _Events:
         return bytes(lines)
 
 
-async def _interrupt(call: Call, lease: Lease) -> None:
+async def _interrupt(call: Call, lease: SandboxLease) -> None:
     await call.answer_json({"interrupted": lease.interrupt()})
 
 
-async def _list_files(call: Call, lease: Lease) -> None:
+async def _list_files(call: Call, lease: SandboxLease) -> None:
     await call.fields()
     async with lease.turn():
         await call.answer_json({"files": await lease.call(lease.box.list_files)})
 
 
-async def _read_file(call: Call, lease: Lease) -> None:
+async def _read_file(call: Call, lease: SandboxLease) -> None:
     await call.fields()
     name, limit = _file_name(call), lease.quotas.disk_bytes
     if (asked := call.query.get("max_bytes")) is not None:
@@ -150,7 +150,7 @@ async def _read_file(call: Call, lease: Lease) -> None:
         await call.answer(data, "application/octet-stream")
 
 
-async def _write_file(call: Call, lease: Lease) -> None:
+async def _write_file(call: Call, lease: SandboxLease) -> None:
     name = _file_name(call)
     async with lease.turn():  # first, so that each sandbox has one file in memory at a time
         data = await call.body(lease.quotas.disk_bytes, "disk_bytes")

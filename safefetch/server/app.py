@@ -13,7 +13,7 @@ from safefetch.server.call import Call
 from safefetch.server.listener import Listener
 from safefetch.server.log import AuditLog
 from safefetch.server.mcp_http import SESSION_HEADER, McpEndpoint
-from safefetch.server.pool import Pool
+from safefetch.server.pool import SandboxPool
 from safefetch.server.replicas import Replicas
 
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -34,7 +34,7 @@ class App:
         self,
         token: str,
         listener: Listener,
-        pool: Pool,
+        pool: SandboxPool,
         replicas: Replicas,
         mcp: McpEndpoint,
         log: AuditLog,

@@ -25,7 +25,7 @@ from safefetch.server.listener import Listener, share_descriptors
 from safefetch.server.log import AuditLog, say
 from safefetch.server.mcp import build_server
 from safefetch.server.mcp_http import McpEndpoint
-from safefetch.server.pool import Pool, PoolSettings
+from safefetch.server.pool import PoolSettings, SandboxPool
 from safefetch.server.python_tool import add_tool_for_many_users
 from safefetch.server.replicas import Replicas
 
@@ -87,14 +87,14 @@ async def serve(listening: socket.socket, settings: ServiceSettings) -> None:
 
 async def _assemble(
     stack: contextlib.AsyncExitStack, listener: Listener, settings: ServiceSettings
-) -> tuple[App, Pool]:
+) -> tuple[App, SandboxPool]:
     log = stack.enter_context(contextlib.closing(AuditLog(sys.stdout.fileno())))
     ids = Ids(settings.token, settings.replica)
     max_body_bytes = max(MAX_JSON_BYTES, settings.pool.quotas.disk_bytes)
     replicas = Replicas(ids, settings.token, settings.replica_url, max_body_bytes)
     stack.push_async_callback(replicas.aclose)
     options = {**settings.pool.options, "on_audit": log.add_cell}
-    pool = Pool(dataclasses.replace(settings.pool, options=options), ids)
+    pool = SandboxPool(dataclasses.replace(settings.pool, options=options), ids)
 
     mcp = build_server(settings.page_chars, **{**settings.reader, "on_decision": log.add_fetch})
     add_tool_for_many_users(mcp, pool, replicas, settings.page_chars)

@@ -26,7 +26,7 @@ MAX_CALLS = 16
 _INTERRUPT_RETRY_SECONDS = 0.005
 
 
-class Lease:
+class SandboxLease:
     """`run` and `call` may be used only inside `turn`."""
 
     def __init__(
@@ -36,7 +36,7 @@ class Lease:
         quotas: Quotas,
         threads: Executor,
         metrics: Metrics,
-        end: Callable[[Lease, str], object],
+        end: Callable[[SandboxLease, str], object],
     ) -> None:
         self.id, self.box, self.quotas = id, box, quotas
         self.ended = False

@@ -28,9 +28,9 @@ def build_server(page_chars: int = PAGE_CHARS, **options: Unpack[ReadOptions]) -
 async def serve_stdio_with_python(server: MCPServer, settings: PoolSettings, chars: int) -> None:
     """Add `run_python`, and serve until the client closes standard input."""
     from safefetch.server.ids import Ids
-    from safefetch.server.pool import Pool
+    from safefetch.server.pool import SandboxPool
     from safefetch.server.python_tool import add_tool_for_one_user
 
-    async with Pool(settings, Ids(secrets.token_hex())).running() as pool:
+    async with SandboxPool(settings, Ids(secrets.token_hex())).running() as pool:
         add_tool_for_one_user(server, pool, chars)
         await server.run_stdio_async()

@@ -20,7 +20,7 @@ from safefetch import Policy
 from safefetch.sandbox import Quotas, Sandbox
 from safefetch.sandbox.remote_protocol import Code, Failure
 from safefetch.server.ids import Ids
-from safefetch.server.lease import Lease
+from safefetch.server.lease import SandboxLease
 from safefetch.server.log import say
 from safefetch.server.metrics import Metrics
 
@@ -46,7 +46,7 @@ class PoolSettings:
         return Sandbox(self.policy, quotas or self.quotas, preload=preload, **self.options)
 
 
-class Pool:
+class SandboxPool:
     """Use it on one asyncio loop, inside `running`."""
 
     def __init__(self, settings: PoolSettings, ids: Ids) -> None:
@@ -56,7 +56,7 @@ class Pool:
         self.in_use = 0  # the leases, and the sandboxes being started or destroyed for users
         self._ids = ids
         self._idle_seconds = settings.idle_seconds
-        self._leases: dict[str, Lease] = {}
+        self._leases: dict[str, SandboxLease] = {}
         self._warm: deque[Sandbox] = deque()
         self._room_changed = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -82,7 +82,7 @@ class Pool:
             await self.end_all()
             self._threads.shutdown()
 
-    async def open(self, lower: Mapping[str, Any] | None = None) -> Lease:
+    async def open(self, lower: Mapping[str, Any] | None = None) -> SandboxLease:
         """A sandbox that nobody has used, with the service's quotas or with `lower` ones."""
         quotas = _lowered(self.settings.quotas, lower or {})
         if self.draining:
@@ -97,7 +97,7 @@ class Pool:
             opening.add_done_callback(self._end_unclaimed)
             raise
 
-    def find(self, id: str) -> Lease:
+    def find(self, id: str) -> SandboxLease:
         """The lease with this id, which now counts as used."""
         # Through `parse`, so that the time taken says nothing about the ids that exist.
         if self._ids.parse(id) is None or (lease := self._leases.get(id)) is None:
@@ -108,7 +108,7 @@ class Pool:
     def holds(self, id: str) -> bool:
         return id in self._leases
 
-    def end(self, lease: Lease, cause: str) -> asyncio.Future[None]:
+    def end(self, lease: SandboxLease, cause: str) -> asyncio.Future[None]:
         """Destroy its sandbox, killing a running cell. Nobody need wait for that."""
         is_first, lease.ended = not lease.ended, True
         self._leases.pop(lease.id, None)
@@ -128,7 +128,7 @@ class Pool:
                 self._spawn(self._close(self._warm.pop()))
             await asyncio.wait(self._tasks)
 
-    async def _open(self, quotas: Quotas) -> Lease:
+    async def _open(self, quotas: Quotas) -> SandboxLease:
         try:
             box = self._take_warm() if quotas == self.settings.quotas else None
             start = "warm" if box else "cold"
@@ -142,16 +142,16 @@ class Pool:
         except BaseException:
             self.in_use -= 1
             raise
-        lease = Lease(self._ids.new(), box, quotas, self._threads, self.metrics, self.end)
+        lease = SandboxLease(self._ids.new(), box, quotas, self._threads, self.metrics, self.end)
         self._leases[lease.id] = lease
         self.metrics.add("sandboxes_opened_total", start=start)
         return lease
 
-    def _end_unclaimed(self, opening: asyncio.Task[Lease]) -> None:
+    def _end_unclaimed(self, opening: asyncio.Task[SandboxLease]) -> None:
         if not opening.cancelled() and opening.exception() is None:
             self.end(opening.result(), "abandoned")
 
-    async def _destroy(self, lease: Lease, cause: str, is_first: bool) -> None:
+    async def _destroy(self, lease: SandboxLease, cause: str, is_first: bool) -> None:
         await self._close(lease.box)
         if is_first:
             self.in_use -= 1

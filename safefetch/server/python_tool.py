@@ -21,9 +21,9 @@ from safefetch.rules.text import printable
 from safefetch.sandbox import Result, SandboxExpired, messages
 from safefetch.sandbox.files import WORKING_DIRECTORY
 from safefetch.sandbox.remote_protocol import Code, Failure
-from safefetch.server.lease import Lease
+from safefetch.server.lease import SandboxLease
 from safefetch.server.mcp_http import call_behind
-from safefetch.server.pool import Pool, PoolSettings
+from safefetch.server.pool import PoolSettings, SandboxPool
 from safefetch.server.replicas import Replicas
 
 SANDBOX_HEADER = "safefetch-sandbox"
@@ -46,9 +46,9 @@ Close = Annotated[
 ]
 
 
-def add_tool_for_one_user(server: MCPServer, pool: Pool, chars: int) -> None:
+def add_tool_for_one_user(server: MCPServer, pool: SandboxPool, chars: int) -> None:
     """Every call runs in the same sandbox, and its text is at most about `chars` characters."""
-    lease: Lease | None = None
+    lease: SandboxLease | None = None
     opening = asyncio.Lock()
 
     async def run_python(code: Source, files: Files = None) -> CallToolResult:
@@ -67,7 +67,9 @@ def add_tool_for_one_user(server: MCPServer, pool: Pool, chars: int) -> None:
     server.add_tool(run_python, **_listing(pool.settings, lasting))
 
 
-def add_tool_for_many_users(server: MCPServer, pool: Pool, replicas: Replicas, chars: int) -> None:
+def add_tool_for_many_users(
+    server: MCPServer, pool: SandboxPool, replicas: Replicas, chars: int
+) -> None:
     """A call names its sandbox, on whichever replica, or else gets a new one."""
 
     async def run_python(
@@ -135,7 +137,7 @@ def add_tool_for_many_users(server: MCPServer, pool: Pool, replicas: Replicas, c
     server.add_tool(run_python, **_listing(pool.settings, lasting))
 
 
-async def _run(lease: Lease, code: str, files: Mapping[str, str]) -> Result:
+async def _run(lease: SandboxLease, code: str, files: Mapping[str, str]) -> Result:
     messages.encode_source(code)  # a cell that is too long must not leave its files behind
     async with lease.turn():
         for name, text in files.items():

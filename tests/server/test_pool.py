@@ -9,14 +9,14 @@ from safefetch.sandbox import Sandbox, SandboxError, SandboxUnavailable
 from safefetch.sandbox.remote_protocol import Code, Failure
 from safefetch.server import log, pool
 from safefetch.server.ids import Ids
-from safefetch.server.pool import Pool, PoolSettings
+from safefetch.server.pool import PoolSettings, SandboxPool
 from tests.server.support import ENDLESS, TOKEN
 
 pytestmark = pytest.mark.anyio
 
 
 def running(**settings):
-    return Pool(PoolSettings(**settings), Ids(TOKEN)).running()
+    return SandboxPool(PoolSettings(**settings), Ids(TOKEN)).running()
 
 
 async def until(condition):

@@ -9,7 +9,7 @@ from mcp import Client
 
 from safefetch.server.ids import Ids
 from safefetch.server.mcp import build_server
-from safefetch.server.pool import Pool, PoolSettings
+from safefetch.server.pool import PoolSettings, SandboxPool
 from safefetch.server.python_tool import add_tool_for_one_user
 from tests.server.support import (
     AUTHORIZATION,
@@ -127,7 +127,7 @@ async def test_over_stdio_the_tool_says_what_it_may_do(can_sandbox):
 
 
 async def test_one_users_calls_share_a_sandbox_that_is_replaced_if_it_dies(can_sandbox):
-    async with Pool(PoolSettings(), Ids(TOKEN)).running() as pool:
+    async with SandboxPool(PoolSettings(), Ids(TOKEN)).running() as pool:
         add_tool_for_one_user(server := build_server(), pool, 1000)
         async with Client(server) as client:
             async with anyio.create_task_group() as tasks:
