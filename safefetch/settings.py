@@ -157,7 +157,7 @@ def caps_from(options: Mapping[str, Any], defaults: Caps = _CAPS) -> Caps:
     return Caps._make(map(options.get, Caps._fields, defaults)).validated()
 
 
-def documented(known: Any) -> Callable[[FunctionT], FunctionT]:
+def documented(known: Any, **own_defaults: object) -> Callable[[FunctionT], FunctionT]:
     """Spell a TypedDict's keywords out in a function's signature and docstring, for `help()`."""
 
     def decorate(function: FunctionT) -> FunctionT:
@@ -166,7 +166,9 @@ def documented(known: Any) -> Callable[[FunctionT], FunctionT]:
         lines = [cleandoc(function.__doc__ or ""), "", "Keyword Args:"]
         for name, annotation in known.__annotations__.items():
             default, meaning = annotation.__metadata__
-            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default))
+            parameters.append(
+                Parameter(name, Parameter.KEYWORD_ONLY, default=own_defaults.get(name, default))
+            )
             lines.append(f"    {name}: {meaning}")
         function.__doc__ = "\n".join(lines)
         vars(function)["__signature__"] = given.replace(parameters=parameters)

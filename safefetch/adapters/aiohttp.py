@@ -79,7 +79,7 @@ class ClientSession(_MaySubclass, aiohttp.ClientSession):
 
     ATTRS = aiohttp.ClientSession.ATTRS | {"_session_rules", "_has_base", "_usual_limits"}
 
-    @documented(SessionSettings)
+    @documented(SessionSettings, send_credentials=True)
     def __init__(
         self, base_url: StrOrURL | None = None, *, trust_env: bool = False, **options: Any
     ) -> None:

@@ -29,15 +29,6 @@ class TransportOptions(Settings, total=False):
     ]
 
 
-# For `help()`: an application's own client sends its credentials unless it is told not to.
-TransportOptions.__annotations__["send_credentials"] = Annotated[
-    bool,
-    True,
-    "Send Authorization, Cookie, API keys and user:password@ to the first origin. They never "
-    "follow a redirect elsewhere.",
-]
-
-
 class Guard:
     """One adapter's pool, engine and chain rules."""
 

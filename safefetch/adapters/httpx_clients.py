@@ -83,7 +83,7 @@ class GuardedClient:
     _cookies_class: ClassVar[type[BoundedCookies]]
     _cookies: Any
 
-    @documented(ClientOptions)
+    @documented(ClientOptions, send_credentials=True)
     def __init__(self, **options: Unpack[ClientOptions]) -> None:
         """Make a client. `transport`, `mounts`, `uds` or an unknown keyword raises `TypeError`."""
         given: dict[str, Any] = dict(options)

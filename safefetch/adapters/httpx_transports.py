@@ -33,7 +33,7 @@ class Transport:
 
     _family: ClassVar[Family]
 
-    @documented(TransportOptions)
+    @documented(TransportOptions, send_credentials=True)
     def __init__(self, **options: Unpack[TransportOptions]) -> None:
         """Make a transport. An unknown keyword raises `TypeError`."""
         self._guard = Guard(options)

@@ -58,7 +58,7 @@ class SafeAdapter(HTTPAdapter):
 
     __attrs__ = ["max_retries", "settings"]  # noqa: RUF012
 
-    @documented(TransportOptions)
+    @documented(TransportOptions, send_credentials=True)
     def __init__(self, *, max_retries: int | Retry = 0, **settings: Unpack[TransportOptions]):
         """Take safefetch's settings, which hold for every request."""
         super().__init__(max_retries=max_retries)
@@ -144,7 +144,7 @@ class Session(requests.Session):
 
     __attrs__ = [*requests.Session.__attrs__, "_settings", "_jar_limits"]  # noqa: RUF012
 
-    @documented(TransportOptions)
+    @documented(TransportOptions, send_credentials=True)
     def __init__(self, *, max_retries: int | Retry = 0, **settings: Unpack[TransportOptions]):
         """Take safefetch's settings, which hold for every request."""
         adapter = SafeAdapter(max_retries=max_retries, **settings)

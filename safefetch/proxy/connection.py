@@ -261,6 +261,8 @@ class ProxyConnection:
         """Report an error, and tell the client in whatever way is still open."""
         reply, request = reply_for(error), self._request
         self._shared.log.fail(self._subject(), error, reply)
+        if self._tunnel and self._tunnel.farewell:
+            self.client.write(self._tunnel.farewell)
         if self._is_transparent and (self._tunnel or not self._connect):
             self.client.is_mid_stream = True  # it may speak any protocol, so it can only be reset
         if self.client.is_mid_stream or self.client.sink:  # lingering would swallow an upload

@@ -21,9 +21,13 @@ _Report = Callable[[Blocked], None] | None
 
 
 class Tunnel:
-    __slots__ = ("_checks", "_client", "_held", "_hello", "_opening", "_server", "_unread", "_url")
+    __slots__ = (
+        "_checks", "_client", "_held", "_hello", "_opening", "_server", "_unread", "_url",
+        "farewell",
+    )  # fmt: skip
 
     def __init__(self, client: Channel, server: Channel, url: Url, checks: ClientChecks) -> None:
+        self.farewell = b""  # for the client, once a refusal has been reported
         self._client, self._server, self._url, self._checks = client, server, url, checks
         self._hello: Hello | None = None
         self._opening = b""  # the client's bytes, until they show what the tunnel carries
@@ -131,8 +135,7 @@ class Tunnel:
         try:
             waived = self._checks.apply(check_hello, self._url, hello)
         except Blocked:
-            if hello.is_tls:
-                self._client.write(ACCESS_DENIED)
+            self.farewell = ACCESS_DENIED if hello.is_tls else b""
             raise
         if waived is not None and report is not None:
             report(waived)

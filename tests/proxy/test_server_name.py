@@ -1,9 +1,11 @@
 """The TLS server name inside a tunnel."""
 
+import select
 import socket
 
 import pytest
 
+from safefetch.proxy import local_proxy
 from safefetch.proxy.tunnel import ACCESS_DENIED
 from tests.proxy.rig import is_cut, read_all, read_exactly
 from tests.rules.hellos import client_hello, hello_with, names
@@ -66,3 +68,23 @@ def test_nothing_passes_before_the_hello(start, origins, raw, event):
     if event == "end":
         sock.shutdown(socket.SHUT_WR)
     assert is_cut(sock) and is_cut(server)
+
+
+def test_a_refusal_is_reported_before_the_client_hears_of_it(origins, raw):
+    """Or under `exec` its line would land in the middle of the command's own message."""
+    readable = []
+
+    def on_decision(decision):
+        if not decision.allowed:
+            readable.append(select.select([sock], [], [], 0)[0])
+
+    settings = {"resolver": lambda _: [origins.PUBLIC], "on_decision": on_decision}
+    with (
+        local_proxy(origins.policy(allow_hosts=[raw.name]), **settings) as proxy,
+        socket.create_connection(("127.0.0.1", int(proxy.url.rpartition(":")[2]))) as sock,
+    ):
+        sock.sendall(f"CONNECT {raw.name}:{raw.port} HTTP/1.1\r\n\r\n".encode())
+        assert b" 200 " in sock.recv(1000)
+        sock.sendall(client_hello("other.test"))
+        assert read_all(sock) == ACCESS_DENIED
+    assert readable == [[]]
