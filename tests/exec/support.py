@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -85,6 +86,5 @@ def output(done):
 
 
 def said(done):
-    """Our own lines among the command's."""
-    lines = done.stderr.splitlines()
-    return [line.removeprefix("safefetch: ") for line in lines if line.startswith("safefetch: ")]
+    """Our own lines among the command's. One may land inside a line, as curl writes bytewise."""
+    return re.findall(r"safefetch: ([^\r\n]*)", done.stderr)
