@@ -9,6 +9,7 @@ from safefetch.proxy import local_proxy
 from safefetch.proxy.tunnel import ACCESS_DENIED
 from tests.proxy.rig import is_cut, read_all, read_exactly
 from tests.rules.hellos import client_hello, hello_with, names
+from tests.support.refusals import wait_until
 
 HELLO = client_hello("raw.site.test")
 PLAIN = b"SSH-2.0-OpenSSH_9.2 Debian-2\r\n"
@@ -86,5 +87,6 @@ def test_a_refusal_is_reported_before_the_client_hears_of_it(origins, raw):
         sock.sendall(f"CONNECT {raw.name}:{raw.port} HTTP/1.1\r\n\r\n".encode())
         assert b" 200 " in sock.recv(1000)
         sock.sendall(client_hello("other.test"))
+        wait_until(lambda: readable)  # reading first could take the alert before it is looked for
         assert read_all(sock) == ACCESS_DENIED
     assert readable == [[]]
